@@ -1,0 +1,1 @@
+"""Fast tensor-network models for PyTorch."""
