@@ -1,0 +1,183 @@
+"""Maps from each input value to a small vector, as functions and as modules.
+
+The functions put the new axis at ``axis``. The modules put it last, and are what a model's
+``embedding=`` takes.
+"""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.kernels.modes import can_inspect
+
+
+def _check_size(name: str, size: int, least: int = 1) -> int:
+    if not isinstance(size, Integral) or size < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {size!r}")
+    return int(size)
+
+
+def _check_tensor(data: Tensor) -> None:
+    if not isinstance(data, Tensor):
+        raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
+
+
+def _check_range(data: Tensor, high: float, what: str) -> None:
+    if can_inspect(data) and ((data < 0) | (data > high)).any():
+        low, top = data.nan_to_num().min().item(), data.nan_to_num().max().item()
+        raise ValueError(f"{what} takes values in [0, {high}], got values from {low} to {top}")
+
+
+def _components(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return torch.stack(list(parts), axis)
+
+
+def _powers(data: Tensor, degree: int) -> list[Tensor]:
+    powers = [torch.ones_like(data), data]
+    for _ in range(degree - 1):
+        powers.append(powers[-1] * data)
+    return powers[: degree + 1]
+
+
+def poly(data: Tensor, degree: int = 2, axis: int = -1) -> Tensor:
+    """Return ``(1, x, ..., x**degree)``.
+
+    Example:
+        >>> poly(torch.tensor([0.5]))
+        tensor([[1.0000, 0.5000, 0.2500]])
+    """
+    _check_tensor(data)
+    return _components(_powers(data, _check_size("degree", degree, 0)), axis)
+
+
+def add_ones(data: Tensor, axis: int = -1) -> Tensor:
+    """Return ``(1, x)``."""
+    return poly(data, 1, axis)
+
+
+def unit(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
+    """Map each value in [0, 1] to a vector of length one.
+
+    Component ``k`` is ``sqrt(C(dim-1, k)) * cos(a)**(dim-1-k) * sin(a)**k``, with ``a = x*pi/2``.
+
+    Example:
+        >>> unit(torch.tensor([0.0, 0.5]))
+        tensor([[1.0000, 0.0000],
+                [0.7071, 0.7071]])
+    """
+    _check_tensor(data)
+    angle, degree = data * (math.pi / 2), _check_size("dim", dim) - 1
+    cos, sin = _powers(angle.cos(), degree), _powers(angle.sin(), degree)
+    inner = [math.comb(degree, k) ** 0.5 * cos[degree - k] * sin[k] for k in range(1, degree)]
+    return _components([cos[degree], *inner, sin[degree]][:dim], axis)
+
+
+def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
+    """Return the cosine and sine of ``2*pi*k*x / period``, for ``k`` from 1 to ``count``."""
+    angles = [data * (2 * math.pi * k / period) for k in range(1, count + 1)]
+    return [wave for angle in angles for wave in (angle.cos(), angle.sin())]
+
+
+def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
+    """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
+    _check_tensor(data)
+    waves = harmonics(data, _check_size("dim", dim) // 2, 1.0)[: dim - 1]
+    return _components([torch.ones_like(data * 1.0), *[math.sqrt(2) * wave for wave in waves]], axis)
+
+
+def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tensor:
+    """Return the first ``level`` digits of each value in [0, 1], as floats. 1 has the top code.
+
+    Example:
+        >>> discretize(torch.tensor([0.625, 1.0]), level=3)
+        tensor([[1., 0., 1.],
+                [1., 1., 1.]])
+    """
+    _check_tensor(data)
+    _check_range(data, 1, "discretize")
+    scales = [float(_check_size("base", base)) ** (i + 1) for i in range(_check_size("level", level))]
+    digits = [(data * scale).floor().remainder(base).masked_fill(data >= 1, base - 1) for scale in scales]
+    return _components(digits, axis)
+
+
+def basis(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
+    """Return the one-hot vector of each integer from 0 to ``dim - 1``, as int64."""
+    _check_tensor(data)
+    if data.is_floating_point() or data.is_complex():
+        raise TypeError(f"basis takes integers, got {data.dtype}; see discretize, or Basis")
+    _check_range(data, _check_size("dim", dim) - 1, "basis")
+    return _components([data == k for k in range(dim)], axis).long()
+
+
+class Embedding(nn.Module):
+    """An embedding as a module: from values of any shape to ``(*shape, dim)``.
+
+    Attributes:
+        dim: The number of components.
+        domain: The range of values for which it is meant, if it has one. ``fit`` checks it.
+    """
+
+    domain: tuple[float, float] | None = None
+
+    def __init__(self, dim: int = 2) -> None:
+        super().__init__()
+        self.dim = _check_size("dim", dim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"
+
+
+class Poly(Embedding):
+    """The module form of ``poly``."""
+
+    def __init__(self, degree: int = 2) -> None:
+        super().__init__(_check_size("degree", degree, 0) + 1)
+        self.degree = degree
+
+    def forward(self, x: Tensor) -> Tensor:
+        return poly(x, self.degree)
+
+    def extra_repr(self) -> str:
+        return f"degree={self.degree}"
+
+
+class AddOnes(Poly):
+    """The module form of ``add_ones``."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+
+class Unit(Embedding):
+    """The module form of ``unit``."""
+
+    domain = (0.0, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return unit(x, self.dim)
+
+
+class Fourier(Embedding):
+    """The module form of ``fourier``."""
+
+    domain = (0.0, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fourier(x, self.dim)
+
+
+class Basis(Embedding):
+    """One-hot vectors: of integers below ``dim``, or of the ``dim`` equal bins of [0, 1]."""
+
+    domain = (0.0, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return basis(x, self.dim)
+        _check_range(x, 1, "Basis")
+        bins = (x.detach() * self.dim).floor().clamp(0, self.dim - 1)
+        # Arithmetic instead of a comparison, so that NaN stays NaN.
+        return _components([(1 - (bins - k).abs()).clamp(min=0) for k in range(self.dim)], -1)

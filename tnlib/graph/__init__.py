@@ -1,0 +1,30 @@
+"""Nodes, edges and networks, and the operations on them."""
+
+from tnlib.graph.axes import Axis
+from tnlib.graph.contraction import (
+    contract,
+    contract_between,
+    contract_edges,
+    einsum,
+    get_shared_edges,
+    tprod,
+)
+from tnlib.graph.edge import Edge, connect, disconnect
+from tnlib.graph.in_place import (
+    contract_,
+    contract_between_,
+    permute_,
+    qr_,
+    rq_,
+    split_,
+    svd_,
+    svdr_,
+)
+from tnlib.graph.initializers import copy, empty, ones, rand, randn, zeros
+from tnlib.graph.network import TensorNetwork
+from tnlib.graph.node import Node, ParamNode
+from tnlib.graph.operations import add, conj, div, log_abs, mul, permute, renormalize, sub
+from tnlib.graph.splits import qr, rq, split, svd, svdr
+from tnlib.graph.stacking import StackNode, stack, stacked_einsum, unbind
+
+__all__ = ['Axis', 'Edge', 'Node', 'ParamNode', 'StackNode', 'TensorNetwork', 'add', 'conj', 'connect', 'contract', 'contract_', 'contract_between', 'contract_between_', 'contract_edges', 'copy', 'disconnect', 'div', 'einsum', 'empty', 'get_shared_edges', 'log_abs', 'mul', 'ones', 'permute', 'permute_', 'qr', 'qr_', 'rand', 'randn', 'renormalize', 'rq', 'rq_', 'split', 'split_', 'stack', 'stacked_einsum', 'sub', 'svd', 'svd_', 'svdr', 'svdr_', 'tprod', 'unbind', 'zeros']

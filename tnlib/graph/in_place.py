@@ -1,0 +1,105 @@
+"""Operations that rewrite the network. Their results are detached leaves, and not parameters.
+
+Each computes its result before it changes anything, so a failure leaves the network as it was.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tnlib.graph import contraction, operations, splits
+from tnlib.graph.axes import AxisLike
+from tnlib.graph.edge import Edge
+from tnlib.graph.node import Node
+from tnlib.graph.ports import Port
+from tnlib.graph.recorder import refuse_while_recording
+
+
+def _check(*nodes: Node) -> None:
+    refuse_while_recording("an in-place operation")
+    contraction.check_nodes(*nodes)
+    for node in nodes:
+        if node.network._nodes.get(node.name) is not node:
+            raise ValueError(f"in-place operations need nodes of a network, and {node} is none")
+
+
+def _substitute(old: Sequence[Node], new: Sequence[Node], name: str) -> None:
+    network = old[0].network
+    for node in dict.fromkeys(old):
+        network._remove(node)
+        node._own([Port() for _ in node._ports])
+    taken: set[Port] = set()
+    for node in new:
+        # Batch axes go to both halves of a split, and a port can have only one owner.
+        node._ports = tuple([Port() if port in taken else port for port in node._ports])
+        taken.update(node._ports)
+        node._become_leaf(name, network)
+
+
+def _update(node: Node, result: Node) -> None:
+    """Give a leaf the values of ``result``. It stays the same object."""
+    tensor = result._values().detach().contiguous().clone()
+    node.unset_tensor()
+    node.__class__, node._shape = Node, tuple(tensor.shape)
+    node._assign(tensor)
+
+
+def permute_(node: Node, axes: Sequence[AxisLike]) -> Node:
+    """Reorder a node's axes, and return it."""
+    _check(node)
+    result = operations.permute(node, axes)
+    _update(node, result)
+    node._stems, node._ports = result._stems, result._ports
+    return node
+
+
+def contract_between_(node1: Node, node2: Node) -> Node:
+    """Replace two nodes by their contraction."""
+    _check(node1, node2)
+    result = contraction.contract_between(node1, node2)
+    _substitute([node1, node2], [result], "contract_edges_ip")
+    return result
+
+
+def contract_(edge: Edge) -> Node:
+    """Replace the two nodes of a bond by their contraction over it."""
+    nodes = contraction.ends_of(edge)
+    _check(*nodes)
+    result = contraction.contract(edge)
+    _substitute(nodes, [result], "contract_edges_ip")
+    return result
+
+
+def split_(node: Node, *args: Any, **options: Any) -> splits.Pair:
+    """Replace a node by its two factors. It takes the arguments of ``split``."""
+    _check(node)
+    results = splits.split(node, *args, **options)
+    _substitute([node], results, "split_ip")
+    return results
+
+
+def _refactor_(function: Callable[..., splits.Pair], edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+    nodes = contraction.ends_of(edge)
+    _check(*nodes)
+    for node, result in zip(nodes, function(edge, *args, **options), strict=True):
+        _update(node, result)
+    return nodes
+
+
+def svd_(edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+    """Apply ``svd`` to the two nodes of a bond, and return them."""
+    return _refactor_(splits.svd, edge, *args, **options)
+
+
+def svdr_(edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+    """Apply ``svdr`` to the two nodes of a bond, and return them."""
+    return _refactor_(splits.svdr, edge, *args, **options)
+
+
+def qr_(edge: Edge) -> splits.Pair:
+    """Apply ``qr`` to the two nodes of a bond, and return them."""
+    return _refactor_(splits.qr, edge)
+
+
+def rq_(edge: Edge) -> splits.Pair:
+    """Apply ``rq`` to the two nodes of a bond, and return them."""
+    return _refactor_(splits.rq, edge)

@@ -1,0 +1,161 @@
+"""Runs the steps of operations: at once on tensors, or onto a record while tracing."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnlib import runtime
+from tnlib.errors import TraceError
+from tnlib.graph.axes import STACK, is_batch
+from tnlib.graph.ports import Port
+from tnlib.graph.storage import Storage
+from tnlib.planning.builder import Builder
+from tnlib.planning.plan import Plan, make_plan
+from tnlib.planning.program import BATCH, Shape
+
+if TYPE_CHECKING:
+    from tnlib.graph.node import Node
+    from tnlib.graph.registry import NodeRegistry
+
+_active: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
+recording_lock = threading.RLock()  # contract() may rewire edges until its recording ends.
+
+
+class Symbol(NamedTuple):
+    """Stands for a tensor while recording. Its dtype and device are those of its first source."""
+
+    value: int
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+Value = Tensor | Symbol
+
+
+class Source(NamedTuple):
+    """Where a call finds one of its plan's inputs.
+
+    Attributes:
+        holder: Position among the call's objects: the network, its data, then other arguments.
+        path: The attributes that lead from that object to the tensor.
+    """
+
+    holder: int
+    path: tuple[str, ...] = ()
+
+
+class Recorder:
+    """Collects what ``contract()`` does.
+
+    Attributes:
+        holders: The call's objects, then any tensors that came from elsewhere.
+        sources: Where each of the program's inputs comes from.
+        data: The value of each data node.
+    """
+
+    def __init__(self, holders: list[Any]) -> None:
+        self.builder = Builder()
+        self.holders = holders
+        self.sources: list[Source] = []
+        self.data: dict[Node, Symbol] = {}
+        self._stored: dict[Storage, Symbol] = {}
+        self._given: dict[int, Symbol] = {}
+        self._wiring: list[tuple[Port, Port | None, bool]] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+            for port, partner, is_first in reversed(self._wiring):
+                port.partner, port.is_first = partner, is_first
+
+    def remember(self, *ports: Port) -> None:
+        """Note how ports are wired now, so that they can be put back."""
+        self._wiring += [(port, port.partner, port.is_first) for port in ports]
+
+    def add_input(self, source: Source, shape: Shape, like: Any) -> Symbol:
+        self.sources.append(source)
+        return Symbol(self.builder.add_input(shape), shape, like.dtype, like.device)
+
+    def _holder(self, thing: Any) -> int:
+        position = next((i for i, held in enumerate(self.holders) if held is thing), None)
+        if position is None:
+            self.holders.append(thing)
+        return len(self.holders) - 1 if position is None else position
+
+    def stored(self, network: "NodeRegistry", storage: Storage, names: Sequence[str]) -> Symbol:
+        """Return the value of a leaf node, whose axes have these names."""
+        if storage not in self._stored:
+            source, tensor = Source(self._holder(network), (storage.key,)), getattr(network, storage.key)
+            if storage.piece:
+                flat = self.add_input(source, tuple(tensor.shape), tensor)
+                runs = self.emit("cut", [flat], network._runs(storage.key))
+                pieces = [piece for run in runs for piece in self.emit("unbind", [run], 0)]
+                self._stored.update(zip(network._shards[storage.key], pieces, strict=True))
+            else:
+                self._stored[storage] = self.add_input(source, free_batch(tensor.shape, names), tensor)
+        return self._stored[storage]
+
+    def given(self, tensor: Tensor, names: Sequence[str] | None = None) -> Symbol:
+        """Return the value of a tensor that belongs to no node of the network."""
+        if id(tensor) not in self._given:
+            network = self.holders[0]
+            named = [*network.named_parameters(), *network.named_buffers()]
+            path = next((name for name, held in named if held is tensor), None)
+            source = Source(0, tuple(path.split("."))) if path else Source(self._holder(tensor))
+            shape = free_batch(tensor.shape, names) if names else tuple(tensor.shape)
+            self._given[id(tensor)] = self.add_input(source, shape, tensor)
+        return self._given[id(tensor)]
+
+    def emit(self, kernel: str, operands: Sequence[Value], *settings: Any) -> list[Symbol]:
+        symbols = [self.given(it) if isinstance(it, Tensor) else it for it in operands]
+        writes = self.builder.emit(kernel, [symbol.value for symbol in symbols], *settings)
+        return [Symbol(value, self.builder.shapes[value], *symbols[0][2:]) for value in writes]
+
+
+def free_batch(shape: Sequence[int], names: Sequence[str]) -> Shape:
+    """Return ``shape`` with its batch sizes left open."""
+    pairs = zip(shape, names, strict=True)
+    return tuple([BATCH if is_batch(name) and name != STACK else size for size, name in pairs])
+
+
+def recorder() -> Recorder | None:
+    """Return the recorder of this thread, if it is tracing."""
+    return _active.get()
+
+
+def refuse_while_recording(action: str) -> None:
+    if _active.get() is not None:
+        raise TraceError(
+            f"{action} is not possible inside a traced contract(), which runs once, on shapes, "
+            "and is then replayed; use operations on nodes, or do this in forward()"
+        )
+
+
+def apply(kernel: str, operands: Sequence[Any], *settings: Any) -> Sequence[Value]:
+    """Run one step, or record it, and return its results."""
+    active = _active.get()
+    if active is not None:
+        return active.emit(kernel, operands, *settings)
+    if kernel not in runtime.KERNELS or (kernel == "einsum" and len(operands) > 2):
+        plan = _plan_for(kernel, settings, tuple([tensor.shape for tensor in operands]))
+        return [runtime.run(plan, operands)]
+    results = runtime.KERNELS[kernel](*settings, *operands)
+    return [results] if isinstance(results, Tensor) else results
+
+
+@lru_cache(maxsize=256)
+def _plan_for(kernel: str, settings: tuple[Any, ...], shapes: tuple[Shape, ...]) -> Plan:
+    builder = Builder()
+    inputs = [builder.add_input(tuple(shape)) for shape in shapes]
+    return make_plan(builder.finish(builder.one(kernel, inputs, *settings)))

@@ -1,0 +1,116 @@
+"""Factorizations of nodes. They leave their operands alone, and are differentiable."""
+
+from collections.abc import Sequence
+
+from tnlib.graph.axes import AxisLike, is_batch
+from tnlib.graph.contraction import check_nodes, contract, ends_of
+from tnlib.graph.edge import Edge
+from tnlib.graph.node import Node
+from tnlib.graph.operations import permute
+from tnlib.graph.ports import Port
+from tnlib.graph.recorder import apply
+from tnlib.linalg.splitting import check_mode
+from tnlib.linalg.truncation import Truncation
+
+Pair = tuple[Node, Node]
+
+
+def split(
+    node: Node,
+    node1_axes: Sequence[AxisLike],
+    node2_axes: Sequence[AxisLike],
+    mode: str = "svd",
+    side: str = "left",
+    rank: int | None = None,
+    cum_percentage: float | None = None,
+    cutoff: float | None = None,
+) -> Pair:
+    """Split a node in two, joined by a new bond named ``"split"``.
+
+    Args:
+        node: The node to split.
+        node1_axes: The axes of the first result.
+        node2_axes: Those of the second. Axes in neither list must be batch axes, and go to both.
+        mode: ``"svd"``, ``"svdr"`` (with random signs), ``"qr"`` or ``"rq"``.
+        side: Which result takes the singular values, ``"left"`` or ``"right"``.
+        rank: The most singular values to keep.
+        cum_percentage: The share of their sum to keep.
+        cutoff: The smallest one to keep.
+
+    Returns:
+        Nodes with the axes ``(*batch, *node1_axes, split)`` and ``(*batch, split, *node2_axes)``.
+    """
+    check_nodes(node)
+    rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
+    check_mode(mode, rule)
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', got {side!r}")
+    left, right = node._positions(node1_axes), node._positions(node2_axes)
+    batch = [axis for axis in range(node.rank) if axis not in left + right]
+    if not all(is_batch(node._stems[axis]) for axis in batch):
+        raise ValueError(f"list every axis of {node} but batch axes, got {node1_axes}, {node2_axes}")
+    order = [*batch, *left, *right]
+    a, b = apply("split", [permute(node, order)._operand()], len(batch), len(left), mode, side, rule)
+
+    axes = [(node._stems[axis], node._ports[axis]) for axis in order]
+    shared, cut, ends = axes[: len(batch)], len(batch) + len(left), (Port(), Port())
+    ends[0].join(ends[1])
+    first = zip(*axes[:cut], ("split", ends[0]), strict=True)
+    second = zip(*shared, ("split", ends[1]), *axes[cut:], strict=True)
+    return Node._result("split", node, a, *first), Node._result("split", node, b, *second)
+
+
+def _refactor(edge: Edge, mode: str, *options: object) -> Pair:
+    """Contract a bond and split it again, restoring each node's axes."""
+    nodes, merged = ends_of(edge), contract(edge)
+    if nodes[0] is nodes[1]:
+        raise ValueError(f"cannot factorize a bond from a node to itself: {edge}")
+    shared = {name for name in nodes[0].axes_names if is_batch(name) and name in nodes[1].axes_names}
+    own = [
+        [axis for axis, port in enumerate(merged._ports) if port in node._ports and axis >= len(shared)]
+        for node in nodes
+    ]
+    results = []
+    halves = split(merged, *own, mode, *options)  # type: ignore[arg-type]
+    for node, half, new in zip(nodes, halves, (halves[0].rank - 1, len(shared)), strict=True):
+        order = [
+            new if port in edge._ends() else half._ports.index(port) if name not in shared else name
+            for port, name in zip(node._ports, node.axes_names, strict=True)
+        ]
+        result = permute(half, order)
+        result._name, result._stems = mode, node._stems
+        half._ports[new].owner = result
+        results.append(result)
+    return results[0], results[1]
+
+
+def svd(
+    edge: Edge,
+    side: str = "left",
+    rank: int | None = None,
+    cum_percentage: float | None = None,
+    cutoff: float | None = None,
+) -> Pair:
+    """Contract a bond and split it again by SVD; see ``split``. The results keep their axes."""
+    return _refactor(edge, "svd", side, rank, cum_percentage, cutoff)
+
+
+def svdr(
+    edge: Edge,
+    side: str = "left",
+    rank: int | None = None,
+    cum_percentage: float | None = None,
+    cutoff: float | None = None,
+) -> Pair:
+    """Like ``svd``, with a random sign on each pair of singular vectors."""
+    return _refactor(edge, "svdr", side, rank, cum_percentage, cutoff)
+
+
+def qr(edge: Edge) -> Pair:
+    """Contract a bond and split it again, so that its first node is an isometry."""
+    return _refactor(edge, "qr")
+
+
+def rq(edge: Edge) -> Pair:
+    """Contract a bond and split it again, so that its second node is an isometry."""
+    return _refactor(edge, "rq")

@@ -1,0 +1,72 @@
+"""The chain kernel: products of many cores, each contracted with one feature vector."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.kernels.chain import portable
+from tnlib.kernels.chain.autograd import FusedSweep, chain_operator, spare_of
+from tnlib.kernels.chain.backends import backend_for
+from tnlib.kernels.modes import is_plain, transforming
+from tnlib.planning.layout import ChainLayout
+
+
+def sweep(layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    """Multiply out every arm of a layout.
+
+    Args:
+        layout: The arms, and where their cores and features lie.
+        n_batches: Number of leading batch axes of ``x``.
+        x: Features; ``layout.n_columns`` of them for each sample.
+        weights: The tensors that hold the cores.
+
+    Returns:
+        For each arm, a mantissa ``(*batch, rows * width)`` and a base-2 exponent ``(*batch,)``,
+        then the layout's spares.
+    """
+    batch, dtype = x.shape[:n_batches], x.dtype
+    for weight, size in zip(weights, layout.sizes, strict=True):
+        dtype = torch.promote_types(dtype, weight.dtype)
+        # Compiled code trusts the layout, and functional_call can pass anything.
+        if weight.numel() != size:
+            raise ShapeError(f"expected a weight of {size} elements, got {tuple(weight.shape)}")
+        if weight.device != x.device:
+            raise RuntimeError(f"the model is on {weight.device} but its input is on {x.device}")
+    x = x.reshape(math.prod(batch), layout.n_columns).to(dtype).contiguous()
+    ends, exponents, *spares = _products(layout, x, [w.to(dtype).contiguous() for w in weights])
+
+    results = []
+    all_ends = ends.split([arm.rows * arm.width for arm in layout.arms], 1)
+    all_exponents = exponents.split([arm.rows for arm in layout.arms], 1)
+    for arm, end, exponent in zip(layout.arms, all_ends, all_exponents, strict=True):
+        if arm.rows > 1:
+            end, exponent = _share_exponent(end.unflatten(1, (arm.rows, arm.width)), exponent)
+        results += [end if n_batches == 1 else end.unflatten(0, batch), exponent.reshape(batch)]
+    return results + spares
+
+
+def _products(layout: ChainLayout, x: Tensor, weights: list[Tensor]) -> Sequence[Tensor]:
+    keep = torch.is_grad_enabled() and any([t.requires_grad for t in [x, *weights]])  # noqa: C419
+    if transforming():
+        results = portable.products(layout, x, weights)
+    elif torch.compiler.is_compiling():
+        results = chain_operator(layout.text, x, weights, keep)[:2]
+        results = (results[0], results[1].detach())
+    elif backend_for(x) is portable or not (len(x) and all(map(is_plain, [x, *weights]))):
+        results = portable.products(layout, x, weights)
+    elif keep:
+        return FusedSweep.apply(layout, x, *weights)
+    else:
+        results = backend_for(x).forward(layout, x, weights, False)[:2]
+    return [*results, *[spare_of(weights, spare) for spare in layout.spares]]
+
+
+def _share_exponent(rows: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """Give all the rows of each sample's matrix the exponent of its largest."""
+    alive = rows.detach().abs().amax(2) != 0
+    largest = torch.where(alive, exponents, exponents.amin(1, keepdim=True)).amax(1, keepdim=True)
+    factors = (exponents - largest).clamp(max=120).exp2().unsqueeze(2)
+    return (rows * factors).to(rows.dtype).flatten(1), largest

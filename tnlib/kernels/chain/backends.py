@@ -1,0 +1,26 @@
+"""Chooses the back end of the chain kernel.
+
+A back end is a module with three functions, for contiguous tensors of one dtype and device:
+
+- ``forward(layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an exponent
+  for each row of each arm, ``(batch, n_rows)``, and flat states, which are empty unless ``keep``.
+- ``backward(layout, x, weights, states, grad_ends, needs_x, needs_weights)`` returns the
+  gradients of ``x`` and of each weight.
+- ``n_saved(layout, batch, itemsize)`` returns the length of the states.
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from tnlib.kernels.chain import portable
+
+
+def backend_for(x: Tensor) -> ModuleType:
+    """Return the fastest back end for the device and dtype of ``x``."""
+    if x.is_cpu and x.dtype in (torch.float32, torch.float64):
+        from tnlib.kernels.chain import cpu  # Importing Numba takes a while.
+
+        return cpu
+    return portable

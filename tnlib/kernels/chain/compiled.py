@@ -1,0 +1,334 @@
+"""The Numba loops of the chain kernel. ``cpu.py`` prepares their arguments.
+
+The batch lies in the vector lanes: a state is a ``(bond, lanes)`` matrix, so any bond size
+vectorizes. Every matrix here is a flat array, a start and a row step. After each site the state
+is scaled by a power of two, which is exact, and the exponents are summed per sample.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import int64, njit, prange
+
+from tnlib.kernels.jit import cached_jit, call_compiled
+from tnlib.kernels.simd import (
+    add,
+    array_at,
+    binary_exponent,
+    broadcast,
+    constant,
+    flush_denormals,
+    load,
+    max_abs,
+    multiply,
+    multiply_add,
+    restore_mode,
+    store,
+    tile_length,
+    transpose_tile,
+    vector_length,
+)
+
+Array = Any
+Matrix = tuple[Array, int, int]
+
+CHUNK = 128  # Samples swept together: enough to reuse each core, few enough to stay in cache.
+
+# The caller owns all memory, so reference counting is off. Wrappers only cost compile time.
+_OPTIONS = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_inlined = njit(forceinline=True, error_model="numpy", **_OPTIONS)
+_called = njit(error_model="numpy", **_OPTIONS)
+# Numba compiles a function again for each literal argument; a NumPy integer is no literal.
+_ZERO: Any = np.int64(0)
+
+
+@_inlined
+def _tile(rows: int, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix) -> None:
+    """Compute up to six rows by one vector of ``c = a @ b``, in registers."""
+    (left, at, step), (right, right_at, right_step), (out, out_at, out_step) = a, b, c
+    c0 = c1 = c2 = c3 = c4 = c5 = constant(out, 0.0)
+    for _ in range(depth):
+        column = load(right, right_at)
+        c0 = multiply_add(broadcast(left, at), column, c0)
+        if rows > 1:
+            c1 = multiply_add(broadcast(left, at + step), column, c1)
+        if rows > 2:
+            c2 = multiply_add(broadcast(left, at + 2 * step), column, c2)
+        if rows > 3:
+            c3 = multiply_add(broadcast(left, at + 3 * step), column, c3)
+        if rows > 4:
+            c4 = multiply_add(broadcast(left, at + 4 * step), column, c4)
+        if rows > 5:
+            c5 = multiply_add(broadcast(left, at + 5 * step), column, c5)
+        at += a_stride
+        right_at += right_step
+    store(out, out_at, c0)
+    if rows > 1:
+        store(out, out_at + out_step, c1)
+    if rows > 2:
+        store(out, out_at + 2 * out_step, c2)
+    if rows > 3:
+        store(out, out_at + 3 * out_step, c3)
+    if rows > 4:
+        store(out, out_at + 4 * out_step, c4)
+    if rows > 5:
+        store(out, out_at + 5 * out_step, c5)
+
+
+@_called
+def _product(m: int, n: int, depth: int, a: Matrix, a_stride: int, b: Matrix, c: Matrix) -> None:
+    """Compute ``c[m, n] = a[m, depth] @ b[depth, n]``; columns of ``a`` lie ``a_stride`` apart.
+
+    ``n`` is rounded up to whole vectors. Columns go from last to first, so ``c`` needs no padding
+    between rows: what spills over a row's end is overwritten by the next row's start.
+    """
+    length = vector_length(c[0])
+    for column in range((n - 1) // length * length, -1, -length):
+        right, row = (b[0], b[1] + column, b[2]), _ZERO
+        while row < m:
+            rows = m - row
+            if rows > 6:
+                rows = min(6, (rows + 1) // 2)  # 5 + 5 hides more latency than 6 + 4.
+            left, out = (a[0], a[1] + row * a[2], a[2]), (c[0], c[1] + row * c[2] + column, c[2])
+            # Each branch is compiled for a constant number of rows.
+            if rows == 6:
+                _tile(int64(6), left, a_stride, right, depth, out)
+            elif rows == 5:
+                _tile(int64(5), left, a_stride, right, depth, out)
+            elif rows == 4:
+                _tile(int64(4), left, a_stride, right, depth, out)
+            elif rows == 3:
+                _tile(int64(3), left, a_stride, right, depth, out)
+            elif rows == 2:
+                _tile(int64(2), left, a_stride, right, depth, out)
+            else:
+                _tile(int64(1), left, a_stride, right, depth, out)
+            row += rows
+
+
+@_called
+def _transpose(m: int, n: int, source: Matrix, target: Matrix) -> None:
+    """Compute ``target[n, m] = source[m, n].T``."""
+    (a, a_at, a_step), (b, b_at, b_step) = source, target
+    side = tile_length(a)
+    whole_m, whole_n = m - m % side, n - n % side
+    for i in range(0, whole_m, side):
+        for j in range(0, whole_n, side):
+            transpose_tile(a, a_at + i * a_step + j, a_step, b, b_at + j * b_step + i, b_step)
+    for i in range(0 if whole_n < n else whole_m, m):
+        j = whole_n if i < whole_m else 0
+        while j < n:
+            b[b_at + j * b_step + i] = a[a_at + i * a_step + j]
+            j += 1
+
+
+@_called
+def _fill(m: int, lanes: int, target: Matrix, value: float) -> None:
+    array, at, step = target
+    for row in range(m):
+        for lane in range(0, lanes, vector_length(array)):
+            store(array, at + row * step + lane, constant(array, value))
+
+
+@_called
+def _outer(m: int, n: int, lanes: int, a: Matrix, b: Matrix, c: Matrix) -> None:
+    """Compute ``c[i * n + j] = a[i] * b[j]`` in every lane."""
+    for lane in range(0, lanes, vector_length(c[0])):
+        for i in range(m):
+            factor = load(a[0], a[1] + i * a[2] + lane)
+            for j in range(n):
+                value = multiply(factor, load(b[0], b[1] + j * b[2] + lane))
+                store(c[0], c[1] + (i * n + j) * c[2] + lane, value)
+
+
+@_called
+def _fold(m: int, n: int, lanes: int, a: Matrix, a_stride: int, b: Matrix, c: Matrix) -> None:
+    """Compute ``c[i] = sum_j a[i, j] * b[j]`` in every lane; ``j`` steps ``a`` by ``a_stride``."""
+    for lane in range(0, lanes, vector_length(c[0])):
+        for i in range(m):
+            total = constant(c[0], 0.0)
+            for j in range(n):
+                factor = load(a[0], a[1] + i * a[2] + j * a_stride + lane)
+                total = multiply_add(factor, load(b[0], b[1] + j * b[2] + lane), total)
+            store(c[0], c[1] + i * c[2] + lane, total)
+
+
+@_inlined
+def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> None:
+    """Scale each lane's largest entry into [1, 2), and append the scales as row ``m``."""
+    for lane in range(0, lanes, vector_length(states)):
+        largest = constant(states, 0.0)
+        for row in range(m):
+            largest = max_abs(largest, load(states, at + row * lanes + lane))
+        exponent, scale = binary_exponent(largest)
+        for row in range(m):
+            here = at + row * lanes + lane
+            store(states, here, multiply(load(states, here), scale))
+        store(states, at + m * lanes + lane, scale)
+        store(exponents, lane, add(load(exponents, lane), exponent))
+
+
+@_called
+def _features(
+    column: int, phys: int, count: int, x: Matrix, window: Matrix, span: int, first: int
+) -> tuple[int, Matrix]:
+    """Return a site's features with the batch in the lanes, and the window's first column.
+
+    The window holds a row of ones, then ``span`` transposed columns of ``x`` from ``first`` on.
+    It slides when a site lies outside it.
+    """
+    array, at, step = window
+    if column < 0:
+        return first, window
+    if column < first or column + phys > first + span:
+        first = column + phys - span if column < first else column
+        first = max(0, min(first, x[2] - span))
+        _transpose(count, span, (x[0], x[1] + first, x[2]), (array, at + step, step))
+    return first, (array, at + (1 + column - first) * step, step)
+
+
+@njit(inline="always")  # Without reference counting, a real call cannot return an array.
+def _core(weights: Array, sites: Array, s: int, like: Array) -> Array:
+    """Return the core of site ``s``. A row of ``weights`` is a tensor's address and length."""
+    whole = array_at(like, weights[sites[s, 0], 0], weights[sites[s, 0], 1])
+    return whole[sites[s, 1] : sites[s, 1] + sites[s, 3] * sites[s, 4] * sites[s, 5]]
+
+
+@_called
+def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any) -> int:
+    """Sweep one row of an arm, and return where its last state starts."""
+    weights, sites, mirrored, x, count, lanes = chunk
+    window, span, outer, _, _, _, exponents = work
+    first = -span
+    _fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
+    for lane in range(0, lanes, vector_length(states)):
+        store(states, at + row * lanes + lane, constant(states, 1.0))
+        store(exponents, lane, constant(states, 0.0))
+    for s in range(len(sites)):
+        column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
+        first, features = _features(column, phys, count, x, window, span, first)
+        if mirrored:
+            _outer(phys, n_in, lanes, features, (states, at, lanes), outer)
+            step, stride = phys * n_in, 1
+        else:
+            _outer(n_in, phys, lanes, (states, at, lanes), features, outer)
+            step, stride = 1, n_out
+        if keep:
+            at += (n_in + 1) * lanes
+        core = (_core(weights, sites, s, states), _ZERO, step)
+        _product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
+        _normalize(n_out, lanes, states, at, exponents)
+    return at
+
+
+@_inlined
+def _add_core_gradient(
+    shape: Any, chunk: Any, left: Matrix, features: Matrix, right: Matrix, work: Any, out: Array
+) -> None:
+    """Add ``sum_b left[l, b] * features[i, b] * right[r, b]`` to the flat core ``out``."""
+    n_left, phys, n_right = shape
+    count, lanes = chunk[4:]
+    outer, turned, core = work[2:5]
+    length, side, width = vector_length(out), tile_length(out), phys * n_right
+    step = (width + length - 1) // length * length
+    _outer(phys, n_right, lanes, features, right, outer)
+    _transpose((width + side - 1) // side * side, lanes, outer, (turned, _ZERO, step))
+    _product(n_left, width, count, left, int64(1), (turned, _ZERO, step), (core, _ZERO, width))
+    whole = len(out) - len(out) % length
+    for i in range(0, whole, length):
+        store(out, i, add(load(out, i), load(core, i)))
+    while whole < len(out):
+        out[whole] += core[whole]
+        whole += 1
+
+
+@_called
+def _backward(
+    chunk: Any, states: Array, at: int, work: Any, grad_weights: Array, grad_x: Array
+) -> None:
+    """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
+    weights, sites, mirrored, x, count, lanes = chunk
+    window, span, outer, _, core, grad, _ = work
+    first = -span
+    for s in range(len(sites) - 1, -1, -1):
+        column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
+        first, features = _features(column, phys, count, x, window, span, first)
+        _outer(int64(1), n_out, lanes, (states, at + n_out * lanes, lanes), grad, grad)
+        at -= (n_in + 1) * lanes
+        state = (states, at, lanes)
+        if mirrored:
+            shape, left, right = (n_out, phys, n_in), grad, state
+            step, stride = 1, phys * n_in
+            bond_step, phys_step = outer[2], n_in * outer[2]
+        else:
+            shape, left, right = (n_in, phys, n_out), state, grad
+            step, stride = n_out, 1
+            bond_step, phys_step = phys * outer[2], outer[2]
+        if len(grad_weights):
+            out = _core(grad_weights, sites, s, states)
+            _add_core_gradient(shape, chunk, left, features, right, work, out)
+        turned = (_core(weights, sites, s, states), _ZERO, step)
+        _product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
+        if len(grad_x) and column >= 0:
+            _fold(phys, n_in, lanes, (outer[0], _ZERO, phys_step), bond_step, state, (core, _ZERO, lanes))
+            for lane in range(count):
+                for i in range(phys):
+                    grad_x[x[1] + lane * x[2] + column + i] += core[i * lanes + lane]
+        _fold(n_in, phys, lanes, (outer[0], _ZERO, bond_step), phys_step, features, grad)
+
+
+@cached_jit(_nrt=False)
+def run_task(task: int, tables: Any, arrays: Any) -> None:
+    """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
+    tasks, arms, all_sites, bounds, sizes = tables
+    weights, x, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
+    first_arm, last_arm, start, stop, replica = tasks[task]
+    mine, length = scratch[task], vector_length(x)
+    window = (mine[bounds[0] : bounds[1]], _ZERO, step)
+    outer = (mine[bounds[1] : bounds[2]], _ZERO, step)
+    grad = (mine[bounds[2] : bounds[3]], _ZERO, step)
+    turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
+    total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
+    work = (window, span, outer, turned, core, grad, total)
+    mode = flush_denormals()
+    for sample in range(start, stop, CHUNK):
+        count = min(CHUNK, stop - sample)
+        lanes = (count + length - 1) // length * length
+        _fill(span + 1, lanes, window, 1.0)
+        for arm in range(first_arm, last_arm):
+            first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = arms[arm]
+            sites = all_sites[first_site:last_site]
+            chunk = (weights, sites, mirrored, (x, sample * n_columns, n_columns), count, lanes)
+            width, is_saved = sites[-1, 5], len(saved) > 0 and saved_at >= 0
+            states = saved if is_saved else unsaved
+            at = saved_at * padded_batch + sample * n_states if is_saved else 0
+            for row in range(sites[0, 3]):
+                end = (ends, sample * n_ends + first_end + row * width, n_ends)
+                if backward and is_saved:
+                    last = at + (n_states - width - 1) * lanes
+                else:
+                    last = _forward(chunk, row, is_saved or backward > 0, states, at, work)
+                if backward:
+                    _fill(width, lanes, grad, 0.0)
+                    _transpose(count, width, end, grad)
+                    _backward(chunk, states, last, work, grad_weights[replica], grad_x)
+                else:
+                    _transpose(width, count, (states, last, lanes), end)
+                    for lane in range(count):
+                        exponents[(sample + lane) * n_rows + first_row + row] = total[lane]
+    restore_mode(mode)
+
+
+@cached_jit(parallel=True)
+def run_tasks(address: int, tables: Any, arrays: Any) -> None:
+    """Call ``run_task``, compiled at ``address``, with a thread for each task."""
+    tasks, arms, sites, bounds, sizes = tables
+    weights, x, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    for task in prange(len(tasks)):
+        arguments = (
+            int64(task),
+            (tasks, arms, sites, bounds, sizes),
+            (weights, x, ends, exponents, saved, grad_weights, grad_x, scratch),
+        )
+        call_compiled(address, arguments)

@@ -1,0 +1,175 @@
+"""The CPU back end of the chain kernel: splits the work among threads and provides memory."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlib.kernels import jit
+from tnlib.kernels.chain import compiled
+from tnlib.kernels.simd import VECTOR_BYTES
+from tnlib.planning.layout import ChainLayout
+
+_WINDOW = 64  # Feature columns that are transposed at a time.
+_WORK_PER_THREAD = 400_000  # Multiply-adds below which waking a thread costs more than it saves.
+_NO_GRADIENTS = np.empty((jit.MOST_THREADS, 0, 2), dtype=np.int64)
+
+
+class _Geometry(NamedTuple):
+    """What a layout fixes, whatever the batch.
+
+    A row of ``arms`` holds: first site, last site, mirrored, first column of the ends, first
+    column of the exponents, first saved state, number of states. Arms with several rows would
+    save bond-squared states, so theirs are recomputed, and their first saved state is -1.
+    """
+
+    arms: np.ndarray
+    sites: np.ndarray
+    n_ends: int
+    n_rows: int
+    n_saved: int
+    n_recomputed: int
+    work: tuple[int, ...]
+
+
+@lru_cache(maxsize=64)
+def _geometry(layout: ChainLayout) -> _Geometry:
+    arms, n_sites, n_ends, n_rows, n_saved = [], 0, 0, 0, 0
+    for arm in layout.arms:
+        last, saved_at = n_sites + len(arm.sites), n_saved if arm.rows == 1 else -1
+        arms.append((n_sites, last, arm.mirrored, n_ends, n_rows, saved_at, arm.n_states))
+        n_sites, n_ends, n_rows = last, n_ends + arm.rows * arm.width, n_rows + arm.rows
+        n_saved += arm.n_states if arm.rows == 1 else 0
+    return _Geometry(
+        np.array(arms, dtype=np.int64),
+        np.array([site for arm in layout.arms for site in arm.sites], dtype=np.int64),
+        n_ends,
+        n_rows,
+        n_saved,
+        max((arm.n_states for arm in layout.arms if arm.rows > 1), default=0),
+        tuple(arm.multiply_adds for arm in layout.arms),
+    )
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return (n + multiple - 1) // multiple * multiple
+
+
+def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list[tuple[int, ...]]:
+    """Return a row per task: first arm, last arm, first sample, last sample, gradient replica.
+
+    Threads that share an arm each need their own copy of its gradient, so arms of like size go
+    to different threads before the batch is cut.
+    """
+    n_vectors = -(-batch // length)
+    threads = max(1, min(threads, sum(work) * n_vectors * length // _WORK_PER_THREAD))
+    like_size = max(work) <= 1.25 * min(work) or n_vectors == 1
+    by_arm = threads % len(work) == 0 and like_size
+    groups = list(pairwise(range(len(work) + 1))) if by_arm else [(0, len(work))]
+    n_parts = min(threads // len(groups), n_vectors)
+    cuts = [min(batch, part * n_vectors // n_parts * length) for part in range(n_parts + 1)]
+    return [(*arms, *samples, i) for arms in groups for i, samples in enumerate(pairwise(cuts))]
+
+
+@lru_cache(maxsize=256)
+def _tables(
+    layout: ChainLayout, batch: int, length: int, threads: int, backward: bool
+) -> tuple[Any, ...]:
+    """Return the integer arguments of the kernel: tasks, arms, sites, scratch bounds, sizes."""
+    geometry, n_columns = _geometry(layout), layout.n_columns
+    tasks = _share(geometry.work, batch, length, threads)
+    lanes = min(compiled.CHUNK, _round_up(max(task[3] - task[2] for task in tasks), length))
+    step = lanes + (length if lanes > 4 * length else 0)  # Odd steps spread over the cache sets.
+    n_in, phys, n_out = geometry.sites.T[3:]
+    bonds = np.maximum(n_in, n_out)
+    bond, most_phys, width = int(bonds.max()), int(phys.max()), int((bonds * phys).max())
+    width = _round_up(width, length)
+    span = min(n_columns, max(_WINDOW, _round_up(most_phys, length)))
+    core = max(int((n_in * phys * n_out).max()) + length, most_phys * lanes)
+    pieces = (  # In the order in which the kernel unpacks them.
+        (span + 1) * step,
+        width * step,
+        bond * step,
+        width * lanes if backward else 0,
+        _round_up(core, length) if backward else 0,
+        lanes,
+        (geometry.n_recomputed if backward else bond + 1) * lanes,
+    )
+    padded = _round_up(batch, length)
+    sizes = (int(backward), n_columns, geometry.n_ends, geometry.n_rows, padded, span, step)
+    bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
+    return np.array(tasks, dtype=np.int64), geometry.arms, geometry.sites, bounds, sizes
+
+
+def _aligned(n: int, dtype: np.dtype) -> np.ndarray:
+    """Allocate through NumPy, which asks for huge pages and so saves most page faults."""
+    raw = np.empty(n + VECTOR_BYTES // dtype.itemsize, dtype)
+    skip = -raw.__array_interface__["data"][0] % VECTOR_BYTES // dtype.itemsize
+    return raw[skip : skip + n]
+
+
+def _flat(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True).ravel()
+
+
+def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> tuple[Any, ...]:
+    length = VECTOR_BYTES // x.element_size()
+    return _tables(layout, x.shape[0], length, jit.n_threads(), backward)
+
+
+def _places(tensors: Sequence[Tensor]) -> np.ndarray:
+    """Return each contiguous tensor's address and length."""
+    return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
+
+
+def _launch(tables: tuple[Any, ...], weights: Sequence[Tensor], *arrays: np.ndarray) -> None:
+    n_tasks, size, dtype = len(tables[0]), int(tables[3][-1]), arrays[0].dtype
+    scratch = _aligned(n_tasks * size, dtype).reshape(n_tasks, size)
+    arguments = (_places(weights), *arrays, scratch)
+    jit.launch(n_tasks, compiled.run_task, compiled.run_tasks, dtype, tables, arguments)
+
+
+def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
+    """Return the length of the states that ``forward`` keeps."""
+    return _geometry(layout).n_saved * _round_up(batch, VECTOR_BYTES // itemsize)
+
+
+def forward(
+    layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
+    geometry, flat, batch = _geometry(layout), _flat(x), x.shape[0]
+    ends = np.empty((batch, geometry.n_ends), flat.dtype)
+    exponents = np.empty((batch, geometry.n_rows), flat.dtype)
+    saved = _aligned(n_saved(layout, batch, flat.itemsize) if keep else 0, flat.dtype)
+    outputs = (ends.ravel(), exponents.ravel(), saved, _NO_GRADIENTS, saved[:0])
+    _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
+    return torch.from_numpy(ends), torch.from_numpy(exponents), torch.from_numpy(saved)
+
+
+def backward(
+    layout: ChainLayout,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    saved: Tensor,
+    grad_ends: Tensor,
+    needs_x: bool,
+    needs_weights: bool,
+) -> list[Tensor]:
+    """Return the gradients of ``x`` and of each weight. Those that are not needed are empty."""
+    flat, tables = _flat(x), _tables_for(layout, x, backward=True)
+    grad_x = np.zeros(x.shape if needs_x else 0, flat.dtype)
+    replicas = [
+        [torch.zeros_like(weight) for weight in weights if needs_weights]
+        for _ in range(tables[0][-1, -1] + 1)
+    ]
+    places = np.array([_places(replica) for replica in replicas])
+    _launch(tables, weights, flat, _flat(grad_ends), flat[:0], _flat(saved), places, grad_x.ravel())
+    for replica in replicas[1:]:
+        for total, part in zip(replicas[0], replica, strict=True):
+            total.add_(part)
+    return [torch.from_numpy(grad_x), *(replicas[0] or [x.new_empty(0) for _ in weights])]

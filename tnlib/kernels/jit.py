@@ -1,0 +1,96 @@
+"""Compiling and launching Numba kernels without disturbing torch."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
+
+# Some of Numba's thread pools abort on concurrent launches, and others after a fork.
+_pool = threading.Lock()
+_importing_process = os.getpid()
+_addresses: dict[tuple[Any, Any], int] = {}
+
+
+def cached_jit(**options: Any) -> Callable[[Callable[..., None]], Any]:
+    """Return a decorator that compiles a kernel, and keeps it on disk if anywhere is writable."""
+
+    def decorate(function: Callable[..., None]) -> Any:
+        settings = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
+        try:
+            return numba.njit(cache=True, **settings)(function)
+        except RuntimeError:
+            return numba.njit(**settings)(function)
+
+    return decorate
+
+
+def n_threads() -> int:
+    """Return how many threads a kernel may use: torch's count, as far as Numba has them."""
+    if os.getpid() != _importing_process:
+        return 1
+    return min(torch.get_num_threads(), MOST_THREADS)
+
+
+@intrinsic
+def call_compiled(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a compiled function by its address.
+
+    Calling it by name from a parallel loop would optimize it three times more, and double the
+    time to compile.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        convention, kinds = context.call_conv, list(arguments)
+        pointer = convention.get_function_type(numba.none, kinds).as_pointer()
+        function, unpacked = builder.inttoptr(values[0], pointer), values[1]
+        status, _ = convention.call_function(
+            builder, function, numba.none, kinds, cgutils.unpack_tuple(builder, unpacked)
+        )
+        with builder.if_then(status.is_error):
+            convention.return_status_propagate(builder, status)
+
+    return numba.void(numba.intp, arguments), generate
+
+
+def _address(kernel: Any, dtype: Any, args: tuple[Any, ...]) -> int:
+    if (kernel, dtype) not in _addresses:
+        kinds = tuple(map(numba.typeof, (0, *args)))
+        kernel.compile(kinds)
+        result = kernel.overloads[kinds]
+        name = result.fndesc.llvm_func_name
+        _addresses[kernel, dtype] = result.library.get_pointer_to_function(name)
+    return _addresses[kernel, dtype]
+
+
+def launch(n_tasks: int, one: Any, every: Any, dtype: Any, *args: Any) -> None:
+    """Run ``one(task, *args)`` for each task.
+
+    Args:
+        n_tasks: How many tasks there are, at most ``n_threads()``.
+        one: The kernel.
+        every: Its parallel loop, called as ``every(address_of_one, *args)``.
+        dtype: The only thing in which the types of ``args`` differ between calls.
+        args: The kernel's arguments.
+    """
+    if n_tasks == 1 or not _pool.acquire(blocking=False):
+        for task in range(n_tasks):
+            one(task, *args)
+        return
+    try:
+        torch_threads, numba_threads = torch.get_num_threads(), numba.get_num_threads()
+        if torch.get_num_threads() != torch_threads:  # Starting Numba's pool overwrites it.
+            torch.set_num_threads(torch_threads)
+        numba.set_num_threads(n_tasks)
+        try:
+            every(_address(one, dtype, args), *args)
+        finally:
+            numba.set_num_threads(numba_threads)
+    finally:
+        _pool.release()

@@ -1,0 +1,30 @@
+"""Whether torch is transforming the running code, so that tensors are more than their memory."""
+
+import torch
+from torch import Tensor
+
+
+def transforming() -> bool:
+    """Return whether a ``torch.func`` transform or forward-mode differentiation is active."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Return whether code outside torch may read the tensor's memory."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+        and not torch.jit.is_tracing()
+    )
+
+
+def can_inspect(tensor: Tensor) -> bool:
+    """Return whether Python may branch on the tensor's values without stalling a device."""
+    return (
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
+        and not transforming()
+        and is_plain(tensor)
+    )

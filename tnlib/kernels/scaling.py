@@ -1,0 +1,55 @@
+"""Values held as ``mantissa * 2**exponent``, so that long products stay in range."""
+
+import math
+
+import torch
+from torch import Tensor
+
+Axes = tuple[int, ...]
+
+
+def _exponent_limit(dtype: torch.dtype) -> int:
+    return 1022 if dtype == torch.float64 else 126
+
+
+def normalize(axes: Axes, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Split off a power of two, so that the largest entry over ``axes`` lies in about [1, 2).
+
+    The exponent lacks ``axes``. It cancels in the product, so it needs no gradient.
+    """
+    size = tensor.detach().abs()
+    size = size.amax(axes, keepdim=True) if axes else size
+    size = size.to(torch.promote_types(size.dtype, torch.float32))
+    limit = _exponent_limit(size.dtype)
+    # Apple's back end has no frexp. log2(0) is -inf, and zeros keep the exponent 0.
+    exponent = size.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-limit, limit)
+    return (tensor * (-exponent).exp2()).to(tensor.dtype), exponent.squeeze(axes)
+
+
+def _total(placements: tuple[Axes, ...], exponents: tuple[Tensor, ...], rank: int) -> Tensor:
+    """Sum exponents whose axes belong at ``placements``, ready to broadcast."""
+    sums: dict[Axes, Tensor] = {}
+    for axes, exponent in zip(placements, exponents, strict=True):
+        sums[axes] = sums[axes] + exponent if axes in sums else exponent
+    parts = []
+    for axes, exponent in sums.items():
+        widened = exponent.reshape((*exponent.shape, *[1] * (rank - len(axes))))
+        leading = tuple(range(len(axes)))
+        parts.append(widened if axes == leading else widened.movedim(leading, axes))
+    return sum(parts[1:], parts[0])
+
+
+def rescale(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
+    """Return ``mantissa * 2**sum(exponents)``."""
+    exponent = _total(placements, exponents, mantissa.ndim)
+    # Two finite factors: a power of two can be out of range while the result is not.
+    half = (exponent * 0.5).clamp(max=_exponent_limit(exponent.dtype)).exp2()
+    return (mantissa * half * half).to(mantissa.dtype)
+
+
+def log_abs(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
+    """Return ``log(abs(mantissa * 2**sum(exponents)))``."""
+    log = mantissa.abs().log()
+    if not exponents:
+        return log
+    return (log + _total(placements, exponents, log.ndim) * math.log(2)).to(log.dtype)

@@ -1,0 +1,1 @@
+"""Factorizations and canonical forms, as functions of tensors."""

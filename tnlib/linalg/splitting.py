@@ -1,0 +1,161 @@
+"""Differentiable splits of a matrix into an isometry ``Q`` and the rest, ``Qᴴ A``.
+
+Only ``Q`` comes from LAPACK. The rest is an ordinary product, so rotations among the kept vectors
+cancel in any loss that does not depend on the gauge. Their ill-conditioned terms can then be
+dropped where singular values repeat or vanish, and gradients stay finite and, where the split is
+differentiable at all, exact.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.linalg.truncation import Truncation
+
+MODES = ("svd", "svdr", "qr", "rq")
+
+
+def check_mode(mode: str, rule: Truncation, allowed: tuple[str, ...] = MODES) -> None:
+    """Raise unless ``mode`` is allowed and can honour ``rule``."""
+    if mode not in allowed:
+        raise ValueError(f"mode must be one of {allowed}, got {mode!r}")
+    if mode in ("qr", "rq") and rule != Truncation():
+        raise ValueError(f"mode {mode!r} cannot truncate; use mode 'svd' with {rule}")
+
+
+def _factorize(function: Callable[[Tensor], Any], matrix: Tensor) -> list[Tensor]:
+    """Factorize on the CPU for Apple's device, and retry there in float64 after a failure."""
+    first = matrix.cpu() if matrix.device.type == "mps" else matrix
+    try:
+        factors = function(first.to(torch.promote_types(matrix.dtype, torch.float32)))
+    except torch.linalg.LinAlgError:
+        factors = function(matrix.cpu().to(torch.promote_types(matrix.dtype, torch.float64)))
+    real = matrix.dtype.to_real()
+    return [f.to(matrix.dtype if f.is_complex() else real).to(matrix.device) for f in factors]
+
+
+def thin_svd(matrix: Tensor) -> list[Tensor]:
+    """Return ``U``, ``S`` and ``Vᴴ``, on any device."""
+    return _factorize(lambda a: torch.linalg.svd(a, full_matrices=False), matrix)
+
+
+def _tolerance(matrix: Tensor) -> float:
+    return torch.finfo(matrix.dtype).eps ** (2 / 3)
+
+
+def _inverse_where(keep: Tensor, values: Tensor) -> Tensor:
+    return keep / torch.where(keep, values, 1)
+
+
+class _Isometry(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(inputs[0], output[0])
+        ctx.save_for_forward(inputs[0], output[0])
+        ctx.mark_non_differentiable(output[1])
+
+
+class _SingularVectors(_Isometry):
+    """Returns the left singular vectors, and the singular values without a gradient."""
+
+    @staticmethod
+    def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
+        u, s, _ = thin_svd(matrix.nan_to_num(0.0, 0.0, 0.0))  # NaN comes back through Qᴴ A.
+        return u, s
+
+    @staticmethod
+    def _terms(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return ``S Vᴴ`` times a scale, and ``1 / (s_j² - s_i²)`` and ``1 / s²`` over it."""
+        size = matrix.detach().abs().amax((-2, -1), keepdim=True)
+        size = torch.where(size > 0, size, 1)
+        rest = u.mH @ matrix / size
+        squares = (rest * rest.conj()).real.sum(-1).unsqueeze(-2)
+        s = squares.detach().sqrt()
+        least = _tolerance(matrix) * s[..., :1]
+        gaps = _inverse_where((s - s.mT).abs() > least, squares - squares.mT)
+        return rest / size, gaps, _inverse_where(s > least, squares)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
+        matrix, u = ctx.saved_tensors
+        rest, gaps, inverses = _SingularVectors._terms(matrix, u)
+        inside = u.mH @ grad
+        return (u @ (gaps * (inside - inside.mH)) + (grad - u @ inside) * inverses) @ rest
+
+    @staticmethod
+    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        matrix, u = ctx.saved_tensors
+        rest, gaps, inverses = _SingularVectors._terms(matrix, u)
+        moved = change @ rest.mH
+        inside = u.mH @ moved
+        return u @ (gaps * (inside + inside.mH)) + (moved - u @ inside) * inverses, None
+
+
+class _Orthonormal(_Isometry):
+    """Returns the ``Q`` of a QR factorization, and ``R`` without a gradient."""
+
+    @staticmethod
+    def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
+        q, r = _factorize(torch.linalg.qr, matrix)
+        return q, r
+
+    @staticmethod
+    def _inverse(matrix: Tensor, q: Tensor) -> Tensor:
+        square = (q.mH @ matrix[..., : q.shape[-1]]).nan_to_num(0.0, 0.0, 0.0)
+        return _factorize(lambda r: [torch.linalg.pinv(r, rtol=_tolerance(matrix))], square)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
+        matrix, q = ctx.saved_tensors
+        inside = q.mH @ grad
+        turn = inside - inside.mH
+        lower = (turn.tril() + turn.tril(-1)) / 2
+        result = (grad + q @ (lower - inside)) @ _Orthonormal._inverse(matrix, q).mH
+        return torch.nn.functional.pad(result, (0, matrix.shape[-1] - q.shape[-1]))
+
+    @staticmethod
+    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        matrix, q = ctx.saved_tensors
+        moved = change[..., : q.shape[-1]] @ _Orthonormal._inverse(matrix, q)
+        inside = q.mH @ moved
+        lower = (inside.tril() + inside.tril(-1)) / 2
+        return moved + q @ (lower - lower.mH - inside), None
+
+
+def split_matrix(matrix: Tensor, mode: str, side: str, rule: Truncation) -> tuple[Tensor, Tensor]:
+    """Return two factors whose product is ``matrix``, or its best truncation under ``rule``.
+
+    Args:
+        matrix: ``(*batch, rows, columns)``.
+        mode: One of ``MODES``. ``"svdr"`` gives each pair of singular vectors a random sign.
+        side: The factor that takes the singular values, ``"left"`` or ``"right"``.
+        rule: What to keep.
+    """
+    if mode == "rq" or (mode != "qr" and side == "left"):
+        q, rest = split_matrix(matrix.mH, "qr" if mode == "rq" else mode, "right", rule)
+        return rest.mH.resolve_conj(), q.mH.resolve_conj()
+    matrix = matrix.resolve_conj()
+    if mode == "qr":
+        q, triangle = _Orthonormal.apply(matrix)
+        rest = q.mH @ matrix
+        return q, triangle + (rest - rest.detach())
+    q, spectrum = _SingularVectors.apply(matrix)
+    q = q[..., : rule.n_kept(spectrum)]
+    if mode == "svdr":
+        q = q * (torch.randint(2, q.shape[-1:], device=q.device) * 2 - 1)
+    return q, q.mH @ matrix
+
+
+def split_tensor(
+    n_batch: int, n_left: int, mode: str, side: str, rule: Truncation, tensor: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Split ``(*batch, *left, *right)`` into ``(*batch, *left, k)`` and ``(*batch, k, *right)``."""
+    batch, left = tensor.shape[:n_batch], tensor.shape[n_batch : n_batch + n_left]
+    right = tensor.shape[n_batch + n_left :]
+    a, b = split_matrix(tensor.reshape(*batch, math.prod(left), math.prod(right)), mode, side, rule)
+    return a.reshape(*batch, *left, a.shape[-1]), b.reshape(*batch, b.shape[-2], *right)

@@ -1,0 +1,77 @@
+"""Models that can embed their own input."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.embeddings import Basis
+from tnlib.errors import ShapeError
+from tnlib.graph import TensorNetwork
+
+EmbeddingLike = Callable[[Tensor], Tensor]
+
+
+def probe(embedding: EmbeddingLike) -> Tensor:
+    """Return an embedding's vectors for a grid of values in [0, 1], as ``(value, dim)``."""
+    tensors = [*embedding.parameters()] if isinstance(embedding, nn.Module) else []
+    like = tensors[0] if tensors else torch.empty(0, device="cpu")
+    with torch.no_grad():
+        vectors = embedding(torch.linspace(0, 1, 1025, device=like.device, dtype=like.dtype)[None])
+    if vectors.shape[:-1] != (1, 1025):
+        raise ShapeError(f"an embedding must map (batch, n) to (batch, n, dim), got {vectors.shape}")
+    return vectors[0]
+
+
+def neutral_weights(vectors: Tensor) -> tuple[Tensor, bool]:
+    """Return ``w`` with ``vectors @ w`` closest to 1, and whether that holds exactly."""
+    vectors = vectors.detach().cpu()
+    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float64))
+    if (vectors[:, 0] == 1).all():
+        return torch.eye(vectors.shape[1], dtype=vectors.dtype, device="cpu")[0], True
+    weights = torch.linalg.pinv(vectors, rtol=1e-6).sum(1)
+    return weights, bool((vectors @ weights - 1).abs().max() < 1e-5)
+
+
+class EmbeddedNetwork(TensorNetwork):
+    """A network whose input is ``(*batch, n_inputs, dim)``, or raw values if it has an embedding.
+
+    Raw input is ``(*batch, n_inputs)``. Images need not be flattened.
+    """
+
+    embedding: EmbeddingLike | None
+    n_batches: int
+
+    def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
+        super().__init__(name)
+        if not isinstance(n_batches, int) or not 0 <= n_batches <= 8:
+            raise ValueError(f"n_batches must be an integer from 0 to 8, got {n_batches!r}")
+        self.n_batches, self.embedding = n_batches, embedding
+
+    @property
+    def n_inputs(self) -> int:
+        """How many values, or vectors, one sample has."""
+        raise NotImplementedError
+
+    def embed(self, data: Any) -> Any:
+        """Return input as the data nodes take it."""
+        if self.embedding is None or data is None:
+            return data
+        if not isinstance(data, Tensor):
+            raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
+        batch, sample = data.shape[: self.n_batches], data.shape[self.n_batches :]
+        if not sample or math.prod(sample) != self.n_inputs:
+            wanted = ", ".join(["batch"] * self.n_batches + [str(self.n_inputs)])
+            raise ShapeError(
+                f"expected input of shape ({wanted}), which the model embeds itself, "
+                f"got {tuple(data.shape)}"
+            )
+        if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
+            raise TypeError("expected floating-point input, got torch.uint8; divide pixels by 255")
+        return self.embedding(data if len(sample) == 1 else data.reshape(*batch, self.n_inputs))
+
+    def forward(self, data: Any = None, *args: Any, **options: Any) -> Tensor:
+        """Contract the network with ``data``. Other arguments go to ``contract``."""
+        return self._replay("contract", self.embed(data), *args, **options)

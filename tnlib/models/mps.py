@@ -1,0 +1,302 @@
+"""Matrix product states."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import groupby
+from operator import matmul
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Node
+from tnlib.graph.node import Device
+from tnlib.models.chain import Chain, closed, core_shapes, span
+from tnlib.models.chain_init import initial_cores
+from tnlib.models.embedded import EmbeddingLike, neutral_weights, probe
+from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
+
+
+class MPS(Chain):
+    """A matrix product state, whose sites take inputs or stay open as outputs.
+
+    Args:
+        n_features: The number of sites.
+        phys_dim: The size of each site's open axis.
+        bond_dim: The size of the bond to the right of each site: ``n_features - 1`` of them for
+            open boundaries, and ``n_features`` for periodic ones.
+        boundary: ``"obc"`` (open) or ``"pbc"`` (periodic).
+        tensors: Cores to copy, instead of the four arguments above. They are
+            ``(left, phys, right)``, and the ends of an open chain lack their outer bond.
+        in_features: The sites that take inputs, in the input's order. By default, all the others.
+        out_features: The sites that stay open.
+        n_batches: The number of batch axes of the input.
+        init_method: See ``initialize``.
+        device: Where to create the parameters.
+        dtype: Their dtype.
+        embedding: Maps raw input to vectors. Without it, the input must be embedded already.
+        renormalize: The default of that option of ``contract``. By default it is on only for
+            embeddings with which no start keeps the outputs near 1, such as ``Unit(2)``.
+        packed: Whether the cores share a few flat parameters. Without it, each is a parameter
+            that can be frozen or optimized alone, and steps are slower.
+        options: Passed to ``initialize``.
+    """
+
+    _in_features: list[int]
+    _fingerprint: float | None = None
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        phys_dim: Sizes | None = None,
+        bond_dim: Sizes | None = None,
+        boundary: str = "obc",
+        tensors: Sequence[Tensor] | None = None,
+        in_features: Sequence[int] | None = None,
+        out_features: Sequence[int] | None = None,
+        n_batches: int = 1,
+        init_method: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        embedding: EmbeddingLike | None = None,
+        renormalize: bool | None = None,
+        packed: bool = True,
+        **options: float,
+    ) -> None:
+        super().__init__("mps", n_batches, embedding)
+        if tensors is not None:
+            cores, boundary = closed(tensors, 3)
+            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
+            shapes = [tuple(core.shape) for core in cores]
+            _check_unused(options)
+        else:
+            count = positive("n_features", n_features, MOST_SITES)
+            phys_dim = embedding_dim(embedding) if phys_dim is None else phys_dim
+            shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
+        self._in_features = _input_sites(len(shapes), in_features, out_features)
+        self._check_embedding([shapes[site][1] for site in self._in_features])
+        neutral, is_exact = self._neutral()
+        if tensors is None:
+            cores = self._initial(shapes, boundary, init_method, neutral, options, device, dtype)
+        is_default = tensors is None and init_method in (None, "identity")
+        has_outputs = len(self._in_features) < len(shapes)
+        needs_it = is_default and has_outputs and not is_exact
+        self.renormalize = needs_it if renormalize is None else renormalize
+        self._build(self._tied(cores), boundary, packed)
+        if is_default and embedding is None and not options:
+            self._fingerprint = self._checksum()
+
+    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+        """Return the cores, with the same object at sites that share one."""
+        return cores
+
+    def _check_embedding(self, dims: Sequence[int]) -> None:
+        dim = embedding_dim(self.embedding)
+        if dim is not None and set(dims) - {dim}:
+            raise ShapeError(f"the embedding has {dim} components, but inputs have {span(dims)}")
+
+    def _neutral(self) -> tuple[Tensor | None, bool]:
+        return (None, True) if self.embedding is None else neutral_weights(probe(self.embedding))
+
+    def _initial(
+        self,
+        shapes: Sequence[tuple[int, ...]],
+        boundary: str,
+        method: str | None,
+        neutral: Tensor | None,
+        options: dict[str, float],
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> list[Tensor]:
+        outputs = set(range(len(shapes))) - set(self._in_features)
+        return initial_cores(
+            shapes,
+            method or "identity",
+            outputs=outputs,
+            is_open=boundary == "obc",
+            neutral=neutral,
+            options=options,
+            device=device,
+            dtype=dtype,
+        )
+
+    def initialize(
+        self, tensors: Sequence[Tensor] | None = None, init_method: str | None = None, **options: float
+    ) -> None:
+        """Set all cores again. This replaces the parameters.
+
+        Args:
+            tensors: Cores to copy, in the shapes of ``.tensors``. Their bonds may have any size.
+            init_method: The default, ``"identity"``, makes each site nearly the identity for
+                every input, so outputs start near 1 at any length. It adapts to the model's
+                embedding; without one it expects a first component of 1, and ``fit`` adapts it to
+                the data. ``"randn_eye"`` always expects that first component. ``"unit"`` has a
+                random orthogonal matrix for each component, and ``"canonical"`` random
+                isometries. The fills of ``Node`` work too.
+            options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
+        """
+        if tensors is None:
+            self._initialize(init_method, self._neutral()[0], options)
+            return
+        _check_unused(options)
+        cores, boundary = closed(tensors, 3)
+        if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
+            raise ShapeError(f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}")
+        self.set_flat_cores([core.detach() for core in cores])
+
+    def _initialize(self, method: str | None, neutral: Tensor | None, options: dict[str, float]) -> None:
+        self.replace_tensors(self._fresh(method, neutral, options))
+
+    def _fresh(self, method: str | None, neutral: Tensor | None, options: dict[str, float]) -> dict[Node, Tensor]:
+        like, shapes = self._mats_env[0]._like(), [node._sizes() for node in self._mats_env]
+        cores = self._initial(shapes, self.boundary, method, neutral, options, like.device, like.dtype)
+        new = dict(zip(self._mats_env, self._tied(cores), strict=True))
+        ends = [node for node in (self.left_node, self.right_node) if node is not None]
+        return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
+
+    def _checksum(self) -> float | None:
+        weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
+        return sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
+
+    def adapt_to(self, x: Tensor) -> None:
+        """Fit the default start to embedded input ``x``, if the weights are still that start.
+
+        ``fit`` calls this. The parameters stay the same objects.
+        """
+        if self._fingerprint is None or self._fingerprint != self._checksum():
+            return
+        if x.shape[self.n_batches :] != (self.n_inputs, self.phys_dim[self._in_features[0]]):
+            return
+        vectors = x.flatten(0, -2)
+        if (vectors[:, 0] == 1).all():
+            return
+        neutral, is_exact = neutral_weights(vectors)
+        fresh = self._fresh(None, neutral, {})
+        with torch.no_grad():
+            for node, tensor in fresh.items():
+                node._values().copy_(tensor)
+        self.renormalize = self.renormalize or (not is_exact and bool(self.out_features))
+
+    @property
+    def suggested_lr(self) -> float:
+        """The peak learning rate for ``fit``. Changes at all sites add up, so it falls with length."""
+        return min(1e-2, 0.2 / self.n_features)
+
+    @property
+    def phys_dim(self) -> list[int]:
+        return [node.size("input") for node in self._mats_env]
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self._in_features)
+
+    @property
+    def in_features(self) -> list[int]:
+        """The sites that take inputs. Assigning makes all others outputs."""
+        return list(self._in_features)
+
+    @in_features.setter
+    def in_features(self, sites: Sequence[int]) -> None:
+        self._in_features = _input_sites(self.n_features, sites, None)
+        self.unset_data_nodes()
+
+    @property
+    def out_features(self) -> list[int]:
+        """The sites that stay open. Assigning makes all others inputs."""
+        return sorted(set(range(self.n_features)) - set(self._in_features))
+
+    @out_features.setter
+    def out_features(self, sites: Sequence[int]) -> None:
+        self.in_features = _input_sites(self.n_features, None, sites)
+
+    @property
+    def in_env(self) -> list[Node]:
+        return [self._mats_env[site] for site in self._in_features]
+
+    @property
+    def out_env(self) -> list[Node]:
+        return [self._mats_env[site] for site in self.out_features]
+
+    def set_data_nodes(self) -> None:  # type: ignore[override]
+        if self._in_features:
+            super().set_data_nodes([node["input"] for node in self.in_env], self.n_batches)
+
+    def _blocks(self, renormalize: bool) -> list[Node]:
+        """Return the chain as output cores, and the products of the inputs between them."""
+        if self._in_features and not self._data_nodes:
+            raise ValueError("the model has input sites, so it needs data")
+        data = dict(zip(self.in_env, self._data_nodes.values(), strict=True))
+        nodes = [node for node in (self.left_node, *self._mats_env, self.right_node) if node]
+        outputs, blocks = set(self.out_env), []
+        for is_output, group in groupby(nodes, outputs.__contains__):
+            members = list(group)
+            if is_output:
+                blocks += members
+                continue
+            if members[-1] is self.right_node and members[0] is not self.left_node:
+                members.reverse()
+            block = members[0] @ data[members[0]] if members[0] in data else members[0]
+            for node in members[1:]:
+                block = block @ node @ data[node] if node in data else block @ node
+            bonds = [axis for axis in block.axes if not axis.is_batch()]
+            has_inputs = len(members) > 1 or members[0] in data
+            blocks.append(block.renormalize(axis=bonds) if renormalize and has_inputs else block)
+        return blocks
+
+    def contract(
+        self, inline_input: bool = False, inline_mats: bool = False, renormalize: bool | None = None
+    ) -> Node:
+        """Return the output, with the axes ``(*batch, *output sites)``.
+
+        Args:
+            inline_input: Accepted and ignored; the planner chooses the order.
+            inline_mats: Likewise.
+            renormalize: Whether to scale each sample's product of consecutive input sites to
+                length 1. That changes the outputs but not which is largest. It is never needed
+                to avoid overflow along the way.
+        """
+        renormalize = self.renormalize if renormalize is None else renormalize
+        if renormalize and not self.out_features:
+            raise ValueError("with no output site, renormalize=True would leave only a sign")
+        result = reduce(matmul, self._blocks(renormalize))
+        result = result @ result if result.is_connected_to(result) else result
+        batch = [axis for axis in result.axes if axis.is_batch()]
+        return result.permute(batch + [result.in_which_axis(node["input"]) for node in self.out_env])
+
+    def config(self) -> dict[str, Any]:
+        """Return the constructor arguments of a model that this one's state dict loads into."""
+        sizes = {"n_features": self.n_features, "phys_dim": self.phys_dim, "bond_dim": self.bond_dim}
+        return {**sizes, "boundary": self.boundary, "in_features": self.in_features, **self._options()}
+
+    def _options(self) -> dict[str, Any]:
+        names = ("n_batches", "embedding", "renormalize", "packed")
+        return {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
+
+    def extra_repr(self) -> str:
+        dims = self.phys_dim
+        return (
+            f"inputs={self.n_inputs}x{span([dims[site] for site in self._in_features])}, "
+            f"outputs={[dims[site] for site in self.out_features][:8]}, bond_dim={span(self.bond_dim)}, "
+            f"boundary={self.boundary!r}, parameters={self.n_parameters():,}"
+        )
+
+
+def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
+    return None if embedding is None else probe(embedding).shape[-1]
+
+
+def _check_unused(options: dict[str, float]) -> None:
+    if options:
+        raise TypeError(f"unexpected keywords {sorted(options)}: given tensors are not initialized")
+
+
+def _input_sites(count: int, inputs: Sequence[int] | None, outputs: Sequence[int] | None) -> list[int]:
+    for sites in (inputs or (), outputs or ()):
+        if len(set(sites)) < len(sites) or not set(sites) <= set(range(count)):
+            raise ValueError(f"expected distinct sites from 0 to {count - 1}, got {list(sites)}")
+    others = sorted(set(range(count)) - set(outputs or ()))
+    if inputs is not None and outputs is not None and sorted(inputs) != others:
+        raise ValueError("in_features and out_features must together name each site once")
+    return others if inputs is None else [int(site) for site in inputs]

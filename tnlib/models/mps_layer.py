@@ -1,0 +1,83 @@
+"""Matrix product states as layers, with one output site."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.graph import Node
+from tnlib.graph.node import Device
+from tnlib.models.embedded import EmbeddingLike
+from tnlib.models.mps import MPS, embedding_dim
+from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
+
+
+class MPSLayer(MPS):
+    """A layer from ``n_features - 1`` embedded inputs to ``out_dim`` outputs.
+
+    Args:
+        n_features: The number of sites, **including** the output site.
+        in_dim: The size of each input's vector. By default, that of the embedding.
+        out_dim: The number of outputs.
+        bond_dim: See ``MPS``.
+        out_position: The output site. By default, ``n_features // 2``.
+        boundary: See ``MPS``, also for the remaining arguments and keywords.
+
+    Example:
+        >>> from tnlib.embeddings import Poly
+        >>> layer = MPSLayer(n_features=785, out_dim=10, bond_dim=10, embedding=Poly(degree=2))
+        >>> layer(torch.rand(64, 784)).shape
+        torch.Size([64, 10])
+        >>> layer.n_parameters()
+        236220
+    """
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        in_dim: Sizes | None = None,
+        out_dim: int | None = None,
+        bond_dim: Sizes | None = None,
+        out_position: int | None = None,
+        boundary: str = "obc",
+        tensors: Sequence[Tensor] | None = None,
+        n_batches: int = 1,
+        init_method: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        embedding: EmbeddingLike | None = None,
+        **options: Any,
+    ) -> None:
+        count = positive("n_features", n_features if tensors is None else len(tensors), MOST_SITES)
+        position = count // 2 if out_position is None else out_position
+        if not 0 <= position < count:
+            raise ValueError(f"out_position must be from 0 to {count - 1}, got {out_position}")
+        phys_dim = None
+        if tensors is None:
+            in_dim = embedding_dim(embedding) if in_dim is None else in_dim
+            phys_dim = per_site("in_dim", in_dim, count - 1)
+            phys_dim.insert(position, positive("out_dim", out_dim))
+        sizes = (count, phys_dim, bond_dim, boundary, tensors, None, [position], n_batches)
+        super().__init__(*sizes, init_method, device, dtype, embedding=embedding, **options)
+
+    @property
+    def out_position(self) -> int:
+        return self.out_features[0]
+
+    @property
+    def out_node(self) -> Node:
+        return self._mats_env[self.out_position]
+
+    @property
+    def in_dim(self) -> list[int]:
+        return [node.size("input") for node in self.in_env]
+
+    @property
+    def out_dim(self) -> int:
+        return self.out_node.size("input")
+
+    def config(self) -> dict[str, Any]:
+        names = ("n_features", "in_dim", "out_dim", "bond_dim", "out_position", "boundary")
+        return {**{name: getattr(self, name) for name in names}, **self._options()}

@@ -1,0 +1,1 @@
+"""Decides how to run a recorded contraction, from shapes alone. Nothing here imports torch."""

@@ -1,0 +1,114 @@
+"""Plans: lowered programs, ready to run and to print."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from opt_einsum import get_symbol
+
+from tnlib.planning.lowering import lower
+from tnlib.planning.pairs import recipe_for
+from tnlib.planning.program import Batch, Program, Shape, Step, numel
+from tnlib.planning.shapes import VIEWS, flops
+from tnlib.planning.stacks import stack_like_steps, unroll_stacks
+
+_MOST_LINES = 40
+
+
+class Call(NamedTuple):
+    """A step as it runs. ``frees`` are the values that no later call reads."""
+
+    kernel: str
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    settings: tuple[Any, ...]
+    frees: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """How to compute a program.
+
+    Attributes:
+        program: The lowered steps, with their shapes.
+        calls: The same steps, as the runtime takes them.
+        largest_fixed: Elements of the largest temporary that has no batch axis.
+        largest_per_sample: Elements per sample of the largest temporary that has one.
+    """
+
+    program: Program
+    calls: tuple[Call, ...]
+    largest_fixed: int
+    largest_per_sample: int
+
+    def explain(self, batch: int, itemsize: int) -> str:
+        """Return a table of the steps, with their arithmetic and the largest temporary."""
+        shapes, steps = self.program.shapes, self.program.steps
+        rows = [("step", "kernel", "does", "result", "flops")]
+        for number, step in enumerate(steps):
+            result = _spell(shapes[step.writes[0]]) + " ..." * (len(step.writes) > 1)
+            cost = f"{flops(step, shapes, batch):,}"
+            rows.append((str(number), step.kernel, _describe(step), result, cost))
+        if len(rows) > _MOST_LINES:
+            rows[_MOST_LINES - 10 : -10] = [("...", "", "", "", "")]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        total = sum(flops(step, shapes, batch) for step in steps)
+        largest = max(self.largest_fixed, self.largest_per_sample * batch)
+        summary = (
+            f"{len(steps)} steps and {total:,} flops at batch {batch}; "
+            f"largest temporary {largest:,} elements ({readable_bytes(largest * itemsize)})"
+        )
+        return "\n".join([*self.program.notes, *lines, summary])
+
+
+def readable_bytes(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 999.5:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.3g} TB"
+
+
+@lru_cache(maxsize=32)
+def make_plan(recorded: Program) -> Plan:
+    """Plan a recorded program."""
+    program = None
+    if any(step.kernel == "stack" for step in recorded.steps):
+        program = lower(unroll_stacks(recorded))
+    if program is None or not any(step.kernel == "sweep" for step in program.steps):
+        program = lower(recorded)
+    program = stack_like_steps(program)
+
+    read, calls = {program.output}, []
+    for step in reversed(program.steps):
+        frees = tuple(value for value in {*step.reads, *step.writes} if value not in read)
+        read.update(step.reads)
+        call = Call(*step, frees)
+        if step.kernel == "einsum" and len(step.reads) == 2:
+            inputs, output = step.settings
+            call = call._replace(kernel="pair", settings=(recipe_for(*inputs, output),))
+        calls.append(call)
+
+    largest = {False: 0, True: 0}
+    for step in program.steps:
+        for value in () if step.kernel in VIEWS else step.writes:
+            shape = program.shapes[value]
+            batched = any(isinstance(size, Batch) for size in shape)
+            largest[batched] = max(largest[batched], numel(shape, 1))
+    return Plan(program, tuple(calls[::-1]), largest[False], largest[True])
+
+
+def _spell(shape: Shape) -> str:
+    return f"({', '.join('batch' if isinstance(size, Batch) else str(size) for size in shape)})"
+
+
+def _describe(step: Step) -> str:
+    if step.kernel == "einsum":
+        inputs, output = step.settings
+        *given, wanted = ["".join(map(get_symbol, labels)) for labels in (*inputs, output)]
+        return f"{','.join(given)}->{wanted}"
+    if step.kernel == "sweep":
+        lengths = [sum(site.column >= 0 for site in arm.sites) for arm in step.settings[0].arms]
+        return f"fused chain of {' + '.join(map(str, lengths))} sites"
+    return ""
