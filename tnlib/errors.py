@@ -7,3 +7,11 @@ class ShapeError(ValueError):
 
 class TraceError(RuntimeError):
     """``contract()`` did something that a recorded plan cannot repeat."""
+
+
+class CheckpointError(ValueError):
+    """A file cannot be loaded as a model."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on, because outputs or gradients are not finite or all zero."""

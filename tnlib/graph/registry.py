@@ -72,6 +72,17 @@ class NodeRegistry(TensorStore):
         edges = (edge for node in self.leaf_nodes.values() for edge in node.edges)
         return [edge for edge in edges if edge.is_dangling() and not edge.is_batch()]
 
+    def bonds(self) -> list["Edge"]:
+        """Return the bonds between parameter nodes that share their tensors with no other."""
+        own = [n for n in self._nodes.values() if n.is_parameter() and n._storage and n._storage.n_nodes == 1]
+        members = set(own)
+        return [
+            node[axis]
+            for node in own
+            for axis, port in enumerate(node._ports)
+            if port.is_first and port.partner and port.partner.owner in members
+        ]
+
     def __getitem__(self, name: str) -> "Node":
         if name not in self._nodes:
             raise KeyError(f"no node is named {name!r}; there are {list(self._nodes)[:20]}")

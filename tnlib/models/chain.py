@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tnlib.errors import ShapeError
-from tnlib.graph import Node, ParamNode
+from tnlib.graph import Edge, Node, ParamNode
 from tnlib.linalg import chains
 from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
@@ -194,6 +194,11 @@ class Chain(EmbeddedNetwork):
         ends = [node for node in (self.left_node, self.right_node) if node is not None]
         new.update({node: like.new_ones(1) for node in ends})
         self.replace_tensors({node: tensor.to(like.device) for node, tensor in new.items()})
+
+    def prunable_bonds(self) -> list[Edge]:
+        """Return the bonds from left to right, with those to the boundary vectors."""
+        own, nodes = set(self.bonds()), [node for node in (self.left_node, *self._mats_env) if node]
+        return [node["right"] for node in nodes if node["right"] in own]
 
     def n_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

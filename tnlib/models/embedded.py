@@ -26,29 +26,54 @@ def probe(embedding: EmbeddingLike) -> Tensor:
 
 
 def neutral_weights(vectors: Tensor) -> tuple[Tensor, bool]:
-    """Return ``w`` with ``vectors @ w`` closest to 1, and whether that holds exactly."""
+    """Return ``w`` with ``vectors @ w`` closest to 1, and whether to divide inputs by that.
+
+    Dividing is needed if the products are not exactly 1, and possible if they stay clear of 0.
+    """
     vectors = vectors.detach().cpu()
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float64))
     if (vectors[:, 0] == 1).all():
-        return torch.eye(vectors.shape[1], dtype=vectors.dtype, device="cpu")[0], True
+        return torch.eye(vectors.shape[1], dtype=vectors.dtype, device="cpu")[0], False
     weights = torch.linalg.pinv(vectors, rtol=1e-6).sum(1)
-    return weights, bool((vectors @ weights - 1).abs().max() < 1e-5)
+    products = vectors @ weights
+    return weights, bool((products - 1).abs().max() > 1e-5 and products.abs().min() > 0.1)
 
 
 class EmbeddedNetwork(TensorNetwork):
     """A network whose input is ``(*batch, n_inputs, dim)``, or raw values if it has an embedding.
 
     Raw input is ``(*batch, n_inputs)``. Images need not be flattened.
+
+    Attributes:
+        input_weights: Usually None. For an embedding such as ``Unit(2)``, no cores give every input
+            an output near 1. The default initialization then sets these weights ``w``, and each
+            embedded vector ``v`` is divided by ``w · v``, which scales a sample's outputs alike.
     """
 
     embedding: EmbeddingLike | None
     n_batches: int
+    input_weights: Tensor | None
 
     def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
         super().__init__(name)
         if not isinstance(n_batches, int) or not 0 <= n_batches <= 8:
             raise ValueError(f"n_batches must be an integer from 0 to 8, got {n_batches!r}")
         self.n_batches, self.embedding = n_batches, embedding
+        self.register_buffer("input_weights", None)
+
+    def _divide_inputs(self, weights: Tensor | None) -> None:
+        like = next(self.parameters())
+        dtype = like.dtype if weights is None or weights.is_complex() else like.dtype.to_real()
+        self.input_weights = None if weights is None else weights.to(dtype).to(like.device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        before, n_errors = self.input_weights, len(rest[-1])
+        weights = state_dict.get(prefix + "input_weights")
+        if (weights is None) != (before is None) and any(key.startswith(prefix) for key in state_dict):
+            self._divide_inputs(None if weights is None else weights.clone())
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if len(rest[-1]) > n_errors:
+            self.input_weights = before
 
     @property
     def n_inputs(self) -> int:
@@ -57,8 +82,14 @@ class EmbeddedNetwork(TensorNetwork):
 
     def embed(self, data: Any) -> Any:
         """Return input as the data nodes take it."""
-        if self.embedding is None or data is None:
+        if self.embedding is not None and data is not None:
+            data = self.embedding(self._raw(data))
+        if self.input_weights is None or not isinstance(data, Tensor):
             return data
+        fits = data.shape[-1:] == self.input_weights.shape  # If not, the data nodes will say so.
+        return data / (data * self.input_weights).sum(-1, keepdim=True) if fits else data
+
+    def _raw(self, data: Any) -> Tensor:
         if not isinstance(data, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
         batch, sample = data.shape[: self.n_batches], data.shape[self.n_batches :]
@@ -70,7 +101,7 @@ class EmbeddedNetwork(TensorNetwork):
             )
         if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
             raise TypeError("expected floating-point input, got torch.uint8; divide pixels by 255")
-        return self.embedding(data if len(sample) == 1 else data.reshape(*batch, self.n_inputs))
+        return data if len(sample) == 1 else data.reshape(*batch, self.n_inputs)
 
     def forward(self, data: Any = None, *args: Any, **options: Any) -> Tensor:
         """Contract the network with ``data``. Other arguments go to ``contract``."""

@@ -36,8 +36,7 @@ class MPS(Chain):
         device: Where to create the parameters.
         dtype: Their dtype.
         embedding: Maps raw input to vectors. Without it, the input must be embedded already.
-        renormalize: The default of that option of ``contract``. By default it is on only for
-            embeddings with which no start keeps the outputs near 1, such as ``Unit(2)``.
+        renormalize: The default of that option of ``contract``.
         packed: Whether the cores share a few flat parameters. Without it, each is a parameter
             that can be frozen or optimized alone, and steps are slower.
         options: Passed to ``initialize``.
@@ -61,7 +60,7 @@ class MPS(Chain):
         dtype: torch.dtype | None = None,
         *,
         embedding: EmbeddingLike | None = None,
-        renormalize: bool | None = None,
+        renormalize: bool = False,
         packed: bool = True,
         **options: float,
     ) -> None:
@@ -77,14 +76,13 @@ class MPS(Chain):
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
         self._in_features = _input_sites(len(shapes), in_features, out_features)
         self._check_embedding([shapes[site][1] for site in self._in_features])
-        neutral, is_exact = self._neutral()
+        is_default = tensors is None and init_method in (None, "identity")
+        neutral, divides = self._neutral() if is_default else (None, False)
         if tensors is None:
             cores = self._initial(shapes, boundary, init_method, neutral, options, device, dtype)
-        is_default = tensors is None and init_method in (None, "identity")
-        has_outputs = len(self._in_features) < len(shapes)
-        needs_it = is_default and has_outputs and not is_exact
-        self.renormalize = needs_it if renormalize is None else renormalize
+        self.renormalize = renormalize
         self._build(self._tied(cores), boundary, packed)
+        self._divide_inputs(neutral if divides else None)
         if is_default and embedding is None and not options:
             self._fingerprint = self._checksum()
 
@@ -98,7 +96,7 @@ class MPS(Chain):
             raise ShapeError(f"the embedding has {dim} components, but inputs have {span(dims)}")
 
     def _neutral(self) -> tuple[Tensor | None, bool]:
-        return (None, True) if self.embedding is None else neutral_weights(probe(self.embedding))
+        return (None, False) if self.embedding is None else neutral_weights(probe(self.embedding))
 
     def _initial(
         self,
@@ -132,22 +130,21 @@ class MPS(Chain):
             init_method: The default, ``"identity"``, makes each site nearly the identity for
                 every input, so outputs start near 1 at any length. It adapts to the model's
                 embedding; without one it expects a first component of 1, and ``fit`` adapts it to
-                the data. ``"randn_eye"`` always expects that first component. ``"unit"`` has a
+                the data; see also ``input_weights``. ``"randn_eye"`` always expects that first component. ``"unit"`` has a
                 random orthogonal matrix for each component, and ``"canonical"`` random
                 isometries. The fills of ``Node`` work too.
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
         """
         if tensors is None:
-            self._initialize(init_method, self._neutral()[0], options)
+            neutral, divides = self._neutral() if init_method in (None, "identity") else (None, False)
+            self.replace_tensors(self._fresh(init_method, neutral, options))
+            self._divide_inputs(neutral if divides else None)
             return
         _check_unused(options)
         cores, boundary = closed(tensors, 3)
         if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
             raise ShapeError(f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}")
         self.set_flat_cores([core.detach() for core in cores])
-
-    def _initialize(self, method: str | None, neutral: Tensor | None, options: dict[str, float]) -> None:
-        self.replace_tensors(self._fresh(method, neutral, options))
 
     def _fresh(self, method: str | None, neutral: Tensor | None, options: dict[str, float]) -> dict[Node, Tensor]:
         like, shapes = self._mats_env[0]._like(), [node._sizes() for node in self._mats_env]
@@ -172,12 +169,12 @@ class MPS(Chain):
         vectors = x.flatten(0, -2)
         if (vectors[:, 0] == 1).all():
             return
-        neutral, is_exact = neutral_weights(vectors)
+        neutral, divides = neutral_weights(vectors)
         fresh = self._fresh(None, neutral, {})
         with torch.no_grad():
             for node, tensor in fresh.items():
                 node._values().copy_(tensor)
-        self.renormalize = self.renormalize or (not is_exact and bool(self.out_features))
+        self._divide_inputs(neutral if divides else None)
 
     @property
     def suggested_lr(self) -> float:

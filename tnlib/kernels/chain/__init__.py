@@ -39,8 +39,8 @@ def sweep(layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor) -> l
     ends, exponents, *spares = _products(layout, x, [w.to(dtype).contiguous() for w in weights])
 
     results = []
-    all_ends = ends.split([arm.rows * arm.width for arm in layout.arms], 1)
-    all_exponents = exponents.split([arm.rows for arm in layout.arms], 1)
+    all_ends = ends.split_with_sizes([arm.rows * arm.width for arm in layout.arms], 1)
+    all_exponents = exponents.split_with_sizes([arm.rows for arm in layout.arms], 1)
     for arm, end, exponent in zip(layout.arms, all_ends, all_exponents, strict=True):
         if arm.rows > 1:
             end, exponent = _share_exponent(end.unflatten(1, (arm.rows, arm.width)), exponent)

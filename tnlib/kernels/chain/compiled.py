@@ -222,10 +222,10 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
 
 
 @_inlined
-def _add_core_gradient(
-    shape: Any, chunk: Any, left: Matrix, features: Matrix, right: Matrix, work: Any, out: Array
+def _core_gradient(
+    shape: Any, chunk: Any, left: Matrix, features: Matrix, right: Matrix, work: Any, out: Array, adds: bool
 ) -> None:
-    """Add ``sum_b left[l, b] * features[i, b] * right[r, b]`` to the flat core ``out``."""
+    """Write or add ``sum_b left[l, b] * features[i, b] * right[r, b]`` to the flat ``out``."""
     n_left, phys, n_right = shape
     count, lanes = chunk[4:]
     outer, turned, core = work[2:5]
@@ -236,15 +236,15 @@ def _add_core_gradient(
     _product(n_left, width, count, left, int64(1), (turned, _ZERO, step), (core, _ZERO, width))
     whole = len(out) - len(out) % length
     for i in range(0, whole, length):
-        store(out, i, add(load(out, i), load(core, i)))
+        store(out, i, add(load(out, i), load(core, i)) if adds else load(core, i))
     while whole < len(out):
-        out[whole] += core[whole]
+        out[whole] = out[whole] + core[whole] if adds else core[whole]
         whole += 1
 
 
 @_called
 def _backward(
-    chunk: Any, states: Array, at: int, work: Any, grad_weights: Array, grad_x: Array
+    chunk: Any, states: Array, at: int, work: Any, grad_weights: Array, grad_x: Array, adds: bool
 ) -> None:
     """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
     weights, sites, mirrored, x, count, lanes = chunk
@@ -266,7 +266,7 @@ def _backward(
             bond_step, phys_step = phys * outer[2], outer[2]
         if len(grad_weights):
             out = _core(grad_weights, sites, s, states)
-            _add_core_gradient(shape, chunk, left, features, right, work, out)
+            _core_gradient(shape, chunk, left, features, right, work, out, adds)
         turned = (_core(weights, sites, s, states), _ZERO, step)
         _product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
         if len(grad_x) and column >= 0:
@@ -312,7 +312,8 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
                 if backward:
                     _fill(width, lanes, grad, 0.0)
                     _transpose(count, width, end, grad)
-                    _backward(chunk, states, last, work, grad_weights[replica], grad_x)
+                    adds = sample > start or row > 0
+                    _backward(chunk, states, last, work, grad_weights[replica], grad_x, adds)
                 else:
                     _transpose(width, count, (states, last, lanes), end)
                     for lane in range(count):

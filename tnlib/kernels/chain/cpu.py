@@ -1,6 +1,6 @@
 """The CPU back end of the chain kernel: splits the work among threads and provides memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class _Geometry(NamedTuple):
     n_saved: int
     n_recomputed: int
     work: tuple[int, ...]
+    gaps: tuple[tuple[int, int, int], ...]
 
 
 @lru_cache(maxsize=64)
@@ -52,7 +53,18 @@ def _geometry(layout: ChainLayout) -> _Geometry:
         n_saved,
         max((arm.n_states for arm in layout.arms if arm.rows > 1), default=0),
         tuple(arm.multiply_adds for arm in layout.arms),
+        tuple(_gaps(layout)),
     )
+
+
+def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
+    """Yield the weight, start and stop of each stretch of the weights that is no site."""
+    spans = [(site.weight, site.offset, site.numel) for arm in layout.arms for site in arm.sites]
+    reached = [0] * len(layout.sizes)
+    for weight, offset, numel in sorted([*spans, *[(i, n, 0) for i, n in enumerate(layout.sizes)]]):
+        if offset > reached[weight]:
+            yield weight, reached[weight], offset
+        reached[weight] = offset + numel
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -164,9 +176,12 @@ def backward(
     flat, tables = _flat(x), _tables_for(layout, x, backward=True)
     grad_x = np.zeros(x.shape if needs_x else 0, flat.dtype)
     replicas = [
-        [torch.zeros_like(weight) for weight in weights if needs_weights]
+        [torch.empty_like(weight) for weight in weights if needs_weights]
         for _ in range(tables[0][-1, -1] + 1)
     ]
+    for replica in replicas if needs_weights else ():
+        for weight, start, stop in _geometry(layout).gaps:
+            _flat(replica[weight])[start:stop] = 0
     places = np.array([_places(replica) for replica in replicas])
     _launch(tables, weights, flat, _flat(grad_ends), flat[:0], _flat(saved), places, grad_x.ravel())
     for replica in replicas[1:]:

@@ -1,0 +1,93 @@
+"""Saving and loading models."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.checkpoint import architecture, files
+from tnlib.checkpoint.files import PathLike
+from tnlib.devices import DeviceLike, usable
+from tnlib.errors import CheckpointError
+
+TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
+
+
+def _blank(description: Any) -> nn.Module:
+    with torch.device("meta"):
+        return architecture.build(description)
+
+
+def model_header(model: nn.Module) -> dict[str, Any]:
+    """Return the part of a file's header that describes the model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    header: dict[str, Any] = {"class": type(model).__name__, "architecture": None}
+    try:
+        description = architecture.describe(model)
+        _blank(description).load_state_dict(model.state_dict(), assign=True)
+        header["architecture"] = description
+    except architecture.Undescribable as error:
+        header["reason"] = str(error)
+    except (RuntimeError, ValueError, LookupError):
+        header["reason"] = "parts that were changed after it was built"
+    header["frozen"] = [name for name, p in model.named_parameters() if not p.requires_grad]
+    return header
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write a model to one safetensors file. If that fails, an older file stays whole.
+
+    tnlib's models and torch's common layers are saved with their architecture. Of any other
+    module only the weights are, and ``load`` needs ``into=``.
+    """
+    files.write(path, model_header(model), model.state_dict())
+
+
+def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = None) -> nn.Module:
+    """Return the model in a file, in eval mode. No code from the file runs.
+
+    Args:
+        path: A file from ``save``, or a checkpoint of ``fit``.
+        device: Where to put the model. By default the CPU, or wherever ``into`` is.
+        into: A module to fill, built with the original arguments. Pruned bonds are resized.
+            If the file does not fit, it stays unchanged.
+    """
+    target = None if device is None else usable(device)
+    header, tensors = files.read(path)
+    state = {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
+    model = _rebuilt(path, header, state) if into is None else fill(path, into, state)
+    return (model if target is None else model.to(target)).eval()
+
+
+def fill(path: PathLike, model: nn.Module, state: Mapping[str, Tensor]) -> nn.Module:
+    """Load a state dict whole or not at all."""
+    try:
+        copy.deepcopy(model).load_state_dict(state)
+    except RuntimeError as error:
+        raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
+    model.load_state_dict(state)
+    return model
+
+
+def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
+    if header.get("architecture") is None:
+        raise CheckpointError(
+            f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build because "
+            f"it has {header.get('reason')}; build it, and call load(path, into=model)"
+        )
+    try:
+        # On the meta device the declared sizes cost nothing until the stored tensors confirm them.
+        model = _blank(header["architecture"])
+        model.load_state_dict(state, assign=True)
+        for name in header["frozen"]:
+            model.get_parameter(name).requires_grad_(False)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} describes no valid model: {_one_line(error)}") from error
+    return model
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:500]

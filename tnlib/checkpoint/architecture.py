@@ -1,0 +1,96 @@
+"""Describes modules as JSON, and builds them again from a fixed list of classes."""
+
+import inspect
+from collections import OrderedDict
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from tnlib import embeddings, models, rpn
+
+_TORCH_CLASSES = """
+    AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU Conv1d Conv2d Dropout Dropout2d ELU
+    Flatten GELU Identity LayerNorm LeakyReLU Linear LogSoftmax MaxPool2d Mish ReLU SELU SiLU
+    Sequential Sigmoid Softmax Softplus Tanh Unflatten
+"""
+
+
+class Undescribable(Exception):
+    """The module holds something that only its owner's code can build."""
+
+
+@cache
+def _classes() -> dict[str, type[nn.Module]]:
+    found = {f"nn.{name}": getattr(nn, name) for name in _TORCH_CLASSES.split()}
+    for package in (embeddings, models, rpn):
+        for name, kind in vars(package).items():
+            if inspect.isclass(kind) and issubclass(kind, nn.Module) and kind.__module__.startswith("tnlib."):
+                found[f"{package.__name__.removeprefix('tnlib.')}.{name}"] = kind
+    return found
+
+
+def _arguments(module: nn.Module) -> dict[str, Any]:
+    """Return ``module.config()``, or else the attributes named like its constructor's arguments."""
+    if isinstance(module, nn.Sequential):
+        return {"layers": dict(module._modules)}
+    if hasattr(module, "config"):
+        return module.config()  # type: ignore[operator]
+    parameters = inspect.signature(type(module)).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    arguments = {name: getattr(module, name) for name in names if name not in ("device", "dtype")}
+    if "bias" in arguments and not isinstance(arguments["bias"], bool):
+        arguments["bias"] = arguments["bias"] is not None
+    return arguments
+
+
+def describe(module: nn.Module) -> Any:
+    """Return the JSON form of a module. A module that occurs twice is stored once."""
+    names = {kind: name for name, kind in _classes().items()}
+    seen: dict[nn.Module, int] = {}
+
+    def encode(value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, tuple):
+            return {"tuple": [encode(item) for item in value]}
+        if isinstance(value, list | nn.ModuleList):
+            return [encode(item) for item in value]
+        if isinstance(value, dict):
+            return {"dict": {name: encode(item) for name, item in value.items()}}
+        if type(value) not in names:
+            raise Undescribable(f"a {type(value).__name__}")
+        if value in seen:
+            return {"same": seen[value]}
+        arguments = {name: encode(item) for name, item in _arguments(value).items()}
+        seen[value] = len(seen)
+        return {"class": names[type(value)], "arguments": arguments}
+
+    return encode(module)
+
+
+def build(description: Any) -> nn.Module:
+    """Invert ``describe``. The weights are not meaningful."""
+    built: list[nn.Module] = []
+
+    def decode(value: Any) -> Any:
+        if isinstance(value, list):
+            return [decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "tuple" in value:
+            return tuple(decode(value["tuple"]))
+        if "dict" in value:
+            return {name: decode(item) for name, item in value["dict"].items()}
+        if "same" in value:
+            return built[value["same"]]
+        if value["class"] not in _classes():
+            raise ValueError(f"the class {value['class']!r} is unknown; a newer tnlib may have it")
+        kind, arguments = _classes()[value["class"]], decode({"dict": value["arguments"]})
+        if "device" in arguments:  # It would escape the meta device, and allocate.
+            raise ValueError("an architecture cannot name a device")
+        is_sequence = kind is nn.Sequential
+        built.append(kind(OrderedDict(arguments["layers"])) if is_sequence else kind(**arguments))
+        return built[-1]
+
+    return decode(description)

@@ -1,0 +1,43 @@
+"""Choosing devices."""
+
+from itertools import chain
+
+import torch
+from torch import nn
+
+DeviceLike = torch.device | str | None
+
+
+def _works(device: str) -> bool:
+    try:
+        return bool(torch.ones(64, device=device).sum() == 64)
+    except RuntimeError:
+        return False
+
+
+def best_device() -> torch.device:
+    """Return cuda, else Apple's mps, else cpu. A device must pass a trial allocation."""
+    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    return torch.device(next((name for name, is_there in available.items() if is_there() and _works(name)), "cpu"))
+
+
+def usable(device: torch.device | str) -> torch.device:
+    """Return the device, or raise if this machine lacks it."""
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise ValueError(f"device {str(device)!r} is not usable here: {reason}") from error
+    return torch.device(device)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensor = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if tensor is None else tensor.device
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """Return the real dtype in which a model takes its input."""
+    tensors = chain(model.parameters(), model.buffers())
+    dtypes = (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex())
+    return next(dtypes, torch.get_default_dtype())

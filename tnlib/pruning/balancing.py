@@ -1,0 +1,91 @@
+"""Balanced truncation: ranks the directions of each bond, and projects the weakest away."""
+
+import copy
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tnlib.graph import Node, TensorNetwork
+from tnlib.linalg.chains import exact
+from tnlib.linalg.splitting import thin_svd
+from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
+from tnlib.pruning.metrics import Factors
+
+
+class Balancing:
+    """All ways to prune one model, from the smallest (level 0) to ``top``, which keeps the most.
+
+    Attributes:
+        spectra: For each bond, the importance of its directions, in descending order.
+        top: The highest level.
+    """
+
+    def __init__(self, model: nn.Module, factors: Factors, rank: int | None) -> None:
+        self.model, bonds = model, find_bonds(model)
+        self.count, self.sizes = ParameterCount(model, bonds), sizes_of(bonds)
+        self.spectra: list[np.ndarray] = []
+        self._directions = []
+        for a, b in factors:
+            u, spectrum, vh = thin_svd(a.T @ b)
+            self.spectra.append(spectrum.numpy())
+            self._directions.append((b @ vh.mH, (u.mH @ a.T).mH))
+        # The j-th direction of a bond costs about j times as many parameters as the first.
+        worths = [(s**2 / np.arange(1, len(s) + 1))[1:rank] for s in self.spectra]
+        worths = [w[w > 1e-28 * s[0] ** 2] for w, s in zip(worths, self.spectra, strict=True)]
+        owners = np.repeat(np.arange(len(worths)), list(map(len, worths)))
+        self._best_first = owners[np.argsort(-np.concatenate(worths), kind="stable")]
+        self.top = len(owners)
+
+    def ranks(self, level: int) -> np.ndarray:
+        """Return the ranks when ``level`` directions are kept beyond the first of each bond."""
+        return 1 + np.bincount(self._best_first[:level], minlength=len(self.sizes))
+
+    def level_within(self, max_params: int) -> int:
+        """Return the highest level at which the model has at most ``max_params`` parameters."""
+        level = bisect_right(range(self.top + 1), max_params, key=lambda k: self.count(self.ranks(k)))
+        if level == 0:
+            raise ValueError(
+                f"the model has {self.count(self.ranks(0)):,} parameters even with every bond at 1, "
+                f"so it cannot be pruned to {max_params:,}"
+            )
+        return level - 1
+
+    def discarded(self, level: int) -> float:
+        """Return the root of the summed squares of the importances that a level drops."""
+        pairs = zip(self.spectra, self.ranks(level), strict=True)
+        return float(np.sqrt(sum((spectrum[rank:] ** 2).sum() for spectrum, rank in pairs)))
+
+    def pruned(self, level: int) -> nn.Module:
+        """Return a pruned copy of the model."""
+        model = copy.deepcopy(self.model)
+        tensors: dict[Node, Tensor] = {}
+        for i, (bond, rank) in enumerate(zip(find_bonds(model), self.ranks(level), strict=True)):
+            if rank < self.sizes[i]:
+                kept = [directions[:, :rank] for directions in self._directions[i]]
+                for (node, axis), matrix in zip(bond, _projectors(*kept), strict=True):
+                    tensor = tensors[node] if node in tensors else exact(node._values())
+                    tensors[node] = (tensor.movedim(axis, -1) @ matrix).movedim(-1, axis)
+        by_network: dict[TensorNetwork, dict[Node, Tensor]] = defaultdict(dict)
+        for node, tensor in tensors.items():
+            by_network[node.network][node] = tensor.to(node.dtype).to(node.device)
+        for network, new in by_network.items():
+            network.replace_tensors(new)
+        return model
+
+
+def _projectors(left: Tensor, right: Tensor) -> Sequence[Tensor]:
+    """Return what to multiply into a bond's two nodes, to project onto these two subspaces.
+
+    The oblique projector is split evenly, in the basis that is nearest to the old one. Cores then
+    keep their scale, so the same learning rate retrains them.
+    """
+    q_left, q_right = torch.linalg.qr(torch.stack([left, right])).Q
+    u, cosines, vh = thin_svd(q_right.mH @ q_left)
+    scales = cosines.clamp(min=1e-12).rsqrt()
+    first, second = q_left @ vh.mH * scales, q_right @ u * scales
+    u, _, vh = thin_svd((first + second)[: len(scales)].mH)
+    return first @ u @ vh, (second @ u @ vh).conj()

@@ -1,0 +1,130 @@
+"""Measures what each side of a bond sends through it.
+
+The output is a sum of terms ``vᵀ g``, with ``v`` from the bond's first side and ``g`` from its
+second. Both functions return factors ``a`` and ``b`` for each bond, with ``a aᴴ`` the second
+moment of ``v`` and ``b bᴴ`` that of ``g``, in double precision on the CPU.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.graph import Node
+from tnlib.linalg.chains import exact, normalized
+from tnlib.pruning.bonds import Bond, End, nodes_of
+from tnlib.training.cleaning import length, select
+from tnlib.training.tasks import in_mode
+
+Factors = list[tuple[Tensor, Tensor]]
+
+_N_BATCHES, _BATCH_SIZE = 128, 32
+N_SAMPLES = _N_BATCHES * _BATCH_SIZE
+_MOST_ELEMENTS = 64 * 10**6  # Of the gradients that are held at once.
+_RIDGE = 1e-10
+
+
+def _probe(output: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
+    """Return a random direction for each output, larger where a change would matter more."""
+    signs = (torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1).to(output)
+    if not are_logits:
+        return signs
+    # The Fisher metric of a softmax, softened because a trained one is almost always saturated.
+    spread = output.real.std(1, keepdim=True).clamp(min=1e-20)
+    p = (output.real / spread).softmax(1)
+    draw = signs * p.sqrt()
+    return (draw - p * draw.sum(1, keepdim=True)) / spread
+
+
+def _gradients(model: nn.Module, x: Any, are_logits: bool, parameters: list[Tensor]) -> Any:
+    generator, n_samples = torch.Generator().manual_seed(0), length(x)
+    device = (x[0] if isinstance(x, list) else x).device
+    for rows in (torch.arange(N_SAMPLES, device=device) % n_samples).split(_BATCH_SIZE):
+        output = model(select((x, None), rows)[0])
+        probe = _probe(output.detach(), are_logits, generator)
+        yield torch.autograd.grad(output, parameters, probe, materialize_grads=True)
+
+
+def from_data(model: nn.Module, bonds: Sequence[Bond], x: Any, are_logits: bool) -> Factors:
+    """Measure on inputs ``x``. The model's parameters must require gradients.
+
+    With an identity matrix put on a bond, the gradient of a probed output with respect to it is
+    ``J = Σ v gᵀ``, which is a core contracted with its own gradient. The probes have random signs,
+    so cross terms between samples cancel, and ``J Jᴴ`` and ``Jᵀ conj(J)`` give the two moments.
+    That takes ordinary backward passes, whatever the network and whatever surrounds it.
+    """
+    ends = [first for first, _ in bonds]
+    wholes = list({id(end.node._like()): end.node._like() for end in ends}.values())
+    positions = {id(whole): i for i, whole in enumerate(wholes)}
+    cores = [end.as_matrix(end.node._values().detach()).T for end in ends]
+    moments: list[Any] = [0] * len(bonds)
+    group_size = max(1, _MOST_ELEMENTS // sum(whole.numel() for whole in wholes))
+    with in_mode(model, False), torch.enable_grad():
+        gradients = _gradients(model, x, are_logits, wholes)
+        while group := list(islice(gradients, group_size)):
+            stacks = [torch.stack(grads).flatten(1) for grads in zip(*group, strict=True)]
+            for i, (end, core) in enumerate(zip(ends, cores, strict=True)):
+                start = (end.node._stored().piece or (0,))[0]
+                grads = stacks[positions[id(end.node._like())]][:, start : start + core.numel()]
+                j = exact(core @ end.as_matrix(grads.unflatten(1, end.node.shape or (1,)), 1).conj())
+                sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
+                moments[i] = moments[i] + sides @ sides.mH
+    if not all(moment.isfinite().all() for moment in moments):
+        raise ValueError("the model's outputs or gradients are NaN or infinite on this data")
+    return [_roots(moment) for moment in moments]
+
+
+def _roots(moments: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(moments)
+    values = values.clamp(min=0) + (_RIDGE * values[:, -1:] + 1e-100)
+    first, second = vectors * values.sqrt().unsqueeze(1)
+    return first / values[0].sum().sqrt(), second  # Both traces are the total; count it once.
+
+
+def from_weights(bonds: Sequence[Bond]) -> Factors:
+    """Measure in the Frobenius norm of each whole weight tensor, which is scaled to 1.
+
+    This orthogonalizes towards every bond, so the spectra are Schmidt values. It is exact on
+    chains and trees, and an approximation where bonds form loops.
+    """
+    tensors = {node: exact(node._values()) for node in nodes_of(bonds)}
+    across = {end: other for bond in bonds for end, other in (bond, bond[::-1])}
+    ends_at: dict[Node, list[End]] = defaultdict(list)
+    for end in across:
+        ends_at[end.node].append(end)
+    sent: dict[End, Tensor] = {}
+
+    def send(end: End) -> None:
+        tensor = tensors[end.node]
+        for other in ends_at[end.node]:
+            if other != end and across[other] in sent:
+                tensor = torch.tensordot(tensor, sent[across[other]], ([other.axis], [0]))  # type: ignore[arg-type]
+                tensor = tensor.movedim(-1, other.axis)
+        factor = normalized(torch.linalg.qr(end.as_matrix(tensor), mode="r").R.T)[0]
+        size, rank = factor.shape
+        sent[end] = nn.functional.pad(factor, (0, size - rank))
+
+    order = _breadth_first(ends_at, across)
+    has_loops = len(bonds) >= len(order)
+    for _ in range(3 if has_loops else 1):
+        for direction in (-1, 1):
+            for node in list(order)[::direction]:
+                for end in ends_at[node]:
+                    if (order[across[end].node] - order[node]) * direction >= 0:
+                        send(end)
+    factors = [(sent[first], sent[second]) for first, second in bonds]
+    return [(a / (float((a.T @ b).norm()) or 1.0), b) for a, b in factors]
+
+
+def _breadth_first(ends_at: dict[Node, list[End]], across: dict[End, End]) -> dict[Node, int]:
+    order: dict[Node, int] = {}
+    for root in ends_at:
+        queue = [root]
+        for node in queue:
+            if node not in order:
+                order[node] = len(order)
+                queue += [across[end].node for end in ends_at[node]]
+    return order

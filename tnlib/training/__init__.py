@@ -1,0 +1,8 @@
+"""Training and evaluating any module."""
+
+from tnlib.training.augment import RandomWarp
+from tnlib.training.evaluation import Evaluation, evaluate
+from tnlib.training.history import History
+from tnlib.training.loop import fit
+
+__all__ = ["Evaluation", "History", "RandomWarp", "evaluate", "fit"]

@@ -1,0 +1,79 @@
+"""Replays the forward and backward pass of a step as one CUDA graph."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.devices import device_of
+
+Results = tuple[Tensor, ...]
+_WARM_UP_STEPS = 3
+
+
+def can_capture(model: nn.Module) -> bool:
+    """Return whether a model is on CUDA and runs only code that is the same on every call."""
+    return device_of(model).type == "cuda" and all(
+        type(module).__module__.startswith(("tnlib.", "torch.nn."))
+        and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+        and isinstance(getattr(module, "embedding", None), nn.Module | None)
+        and getattr(module, "momentum", 0) is not None  # Batch norm then counts on the host.
+        for module in model.modules()
+    )
+
+
+class Captured:
+    """Wraps ``gradients(x, y, weight)``. Batches of the first one's shape replay a graph.
+
+    The first steps run as usual. If the last of them waits for the device, as an SVD does, the
+    model cannot be captured and all later steps run as usual too.
+    """
+
+    def __init__(self, gradients: Callable[..., Results], parameters: Sequence[Tensor]) -> None:
+        self.gradients, self.parameters = gradients, parameters
+        self.inputs: tuple[Tensor, ...] = ()
+        self.graph: Any = None
+        self.n_warm, self.waits = 0, False
+
+    def __call__(self, x: Any, y: Any, weight: float) -> Results:
+        if self.waits or not isinstance(x, Tensor):
+            return self.gradients(x, y, weight)
+        self.inputs = self.inputs or (torch.empty_like(x), torch.empty_like(y))
+        if x.shape != self.inputs[0].shape:
+            return self.gradients(x, y, weight)
+        for fixed, given in zip(self.inputs, (x, y), strict=True):
+            fixed.copy_(given)
+        with torch.cuda.device(x.device):
+            if self.n_warm < _WARM_UP_STEPS:
+                return self._warm_up()
+            if self.graph is None:
+                self._capture()
+            self.graph.replay()
+        for parameter, grad in zip(self.parameters, self.grads, strict=True):
+            parameter.grad = grad  # A batch of another shape may have replaced it.
+        return tuple(result.clone() for result in self.results)
+
+    def _warm_up(self) -> Results:
+        self.n_warm += 1
+        side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                results = self.gradients(*self.inputs, 1.0)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.synchronize()
+        if self.n_warm == _WARM_UP_STEPS:
+            self.waits = any("called a synchronizing" in str(item.message) for item in caught)
+        return results
+
+    def _capture(self) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        # Other threads, such as a loader's, may go on using the device meanwhile.
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+            self.results = self.gradients(*self.inputs, 1.0)
+        self.grads = [parameter.grad for parameter in self.parameters]

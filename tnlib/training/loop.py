@@ -1,0 +1,241 @@
+"""The training loop."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from tnlib.checkpoint import fill
+from tnlib.checkpoint.files import PathLike
+from tnlib.devices import DeviceLike, device_of, usable
+from tnlib.models.sizes import positive
+from tnlib.training import resuming
+from tnlib.training.cleaning import length
+from tnlib.training.evaluation import Evaluation, Tally, measure
+from tnlib.training.history import History
+from tnlib.training.processes import World, current_world
+from tnlib.training.recipe import Schedule, default_batch_size, make_optimizer
+from tnlib.training.sources import Loader, Source, as_source
+from tnlib.training.steps import Stepper
+from tnlib.training.tasks import Loss, in_mode, infer_task
+
+HELD_OUT = 0.1
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    *,
+    epochs: int = 10,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    loss: Loss | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    max_grad_norm: float | None = None,
+    validation: Any = None,
+    patience: int | None = None,
+    augment: Callable[[Any], Any] | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    device: DeviceLike = None,
+    progress: bool = True,
+) -> History:
+    """Train a model in place.
+
+    The default recipe is Adam at the rate that the model suggests, a one-cycle schedule, and
+    gradients clipped to norm 1. Under ``torchrun``, each batch is shared among the processes.
+
+    Args:
+        model: Any module that returns a tensor.
+        data: ``(x, y)`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``. Inputs are
+            converted to the model's dtype, and uint8 images are divided by 255.
+        epochs: Passes over the data.
+        batch_size: Samples per step, over all processes. By default 128, or fewer on small data.
+        lr: The peak learning rate.
+        loss: ``loss(output, y)``, a mean over the batch. By default cross-entropy for labels, and
+            squared error for targets of the outputs' shape.
+        optimizer: An optimizer, or a function from parameters to one, such as ``torch.optim.SGD``.
+            With it, there is no schedule and no clipping unless those are given too.
+        scheduler: ``"one-cycle"``, ``"constant"``, a torch scheduler, or a function from the
+            optimizer to one. Cyclic ones step after each batch, and others after each epoch.
+        max_grad_norm: The norm to which gradients are clipped; ``math.inf`` for none.
+        validation: Data to measure after each epoch, or a share of ``data`` to hold out. The model
+            then ends with the weights of its best epoch.
+        patience: Stop after this many epochs without a better validation result. Without
+            ``validation``, a tenth of the data is held out.
+        augment: Transforms the inputs of each training batch.
+        checkpoint: A file to write after each epoch. ``tnlib.load`` opens it as a model.
+        resume: Whether to go on from ``checkpoint`` if it exists, exactly as if never stopped.
+        seed: Fixes the order of the samples. By default it is drawn from torch's generator.
+        device: Where to move the model first. By default it stays where it is.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        TrainingError: If outputs or gradients are not finite, or all zero. No such gradient
+            reaches the weights.
+    """
+    positive("epochs", epochs)
+    if patience is not None and positive("patience", patience) and validation is None:
+        validation = HELD_OUT
+    if max_grad_norm is None:
+        max_grad_norm = 1.0 if optimizer is None else math.inf
+    if not max_grad_norm > 0:
+        raise ValueError(f"max_grad_norm must be positive, got {max_grad_norm}")
+    if scheduler is None:
+        scheduler = "one-cycle" if optimizer is None else "constant"
+    world = current_world()
+    saved = world.from_main(lambda: _saved_run(checkpoint, resume))
+    if device is not None:
+        model.to(usable(device))
+    source, held_out, batch_size = training_data(model, data, validation, batch_size)
+    shape = {"epochs": epochs, "batch size": batch_size, "samples": source.n_samples}
+    if saved is not None:
+        if saved[1]["shape"] != shape:
+            raise ValueError(f"{checkpoint} is from a run with {saved[1]['shape']}, not {shape}")
+        fill(checkpoint or "", model, saved[0])
+    task = infer_task(model, source, loss)
+    optimizer = make_optimizer(model, optimizer, lr)
+    schedule = Schedule(scheduler, optimizer, epochs * source.n_batches(batch_size))
+    if hasattr(model, "adapt_to"):
+        model.adapt_to(source.sample(256)[0])  # type: ignore[operator]
+    if seed is None:
+        seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
+
+    stepper = Stepper(model, task, optimizer, max_grad_norm, world)
+    run = _Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed)
+    if saved is not None:
+        run.restore(saved[1])
+    run.train(epochs, patience, progress, lambda: checkpoint and run.save(checkpoint, shape))
+    return run.history
+
+
+def training_data(
+    model: nn.Module, data: Any, validation: Any, batch_size: int | None
+) -> tuple[Source, Source | None, int]:
+    """Return the training samples, the validation samples, and the batch size."""
+    source, held_out = as_source(data, model), None
+    if isinstance(source, Loader):
+        if batch_size not in (None, source.loader.batch_size or batch_size):
+            raise ValueError("a DataLoader has its own batch size; leave batch_size out")
+        batch_size = source.loader.batch_size
+    if isinstance(validation, int | float):
+        source, held_out = source.split(validation)
+    elif validation is not None:
+        held_out = as_source(validation, model)
+    if batch_size is None:
+        batch_size = default_batch_size(model, source.n_samples)
+    return source, held_out, positive("batch_size", batch_size)
+
+
+def _saved_run(checkpoint: PathLike | None, resume: bool) -> Any:
+    if checkpoint is None:
+        if resume:
+            raise ValueError("resume=True needs checkpoint=path")
+        return None
+    path = Path(checkpoint).expanduser()
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)  # Fails now, and not after an epoch.
+        return None
+    if not resume:
+        raise FileExistsError(f"{checkpoint} exists; pass resume=True to go on from it, or remove it")
+    return resuming.read(path)
+
+
+@dataclass
+class _Run:
+    model: nn.Module
+    source: Source
+    held_out: Source | None
+    batch_size: int
+    stepper: Stepper
+    schedule: Schedule
+    augment: Callable[[Any], Any] | None
+    world: World
+    seed: int
+    history: History = field(default_factory=History)
+    best: tuple[tuple[float, float], dict[str, Any]] | None = None
+
+    def train(self, epochs: int, patience: int | None, progress: bool, save: Callable[[], Any]) -> None:
+        history, n_steps = self.history, self.source.n_batches(self.batch_size)
+        bar = tqdm(
+            total=epochs * n_steps,
+            initial=len(history) * n_steps,
+            unit="step",
+            mininterval=0.25,
+            disable=not (progress and self.world.is_main),
+        )
+        with bar, in_mode(self.model, True), torch.enable_grad():
+            while len(history) < epochs and not history.stopped_early:
+                bar.set_description(f"epoch {len(history) + 1}/{epochs}", refresh=False)
+                started = time.perf_counter()
+                self._record(self._epoch(bar))
+                history.seconds.append(time.perf_counter() - started)
+                if patience is not None and len(history) < epochs:
+                    history.stopped_early = len(history) - 1 - (history.best_epoch or 0) >= patience
+                bar.set_postfix_str(history.latest(), refresh=False)
+                save()
+        self.model.zero_grad()
+        if self.best is not None:
+            self.model.load_state_dict(self.best[1])
+
+    def _epoch(self, bar: Any) -> Evaluation:
+        tally, world = Tally(self.stepper.task, device_of(self.model)), self.world
+        seed = (self.seed * 1_000_003 + len(self.history)) % 2**62
+        for batch in self.source.batches(self.batch_size, seed):
+            (x, y), count = batch, length(batch[0])
+            weight = 1.0
+            if world.size > 1 and not self.source.is_sharded:
+                (x, y), count = world.share(batch)
+                weight = count * world.size / length(batch[0])  # Gradients are averaged evenly.
+            self.rate = float(self.stepper.optimizer.param_groups[0]["lr"])
+            x = x if self.augment is None else self.augment(x)
+            tally.add(*self.stepper(x, y, weight), count)
+            self.schedule.after_step()
+            bar.update()
+        self.stepper.check(x)
+        return tally.result(world)
+
+    def _record(self, trained: Evaluation) -> None:
+        history, result = self.history, trained
+        history.lr.append(self.rate)
+        history.loss.append(trained.loss)
+        history.accuracy += [] if trained.accuracy is None else [trained.accuracy]
+        if self.held_out is not None:
+            result = measure(self.model, self.held_out, self.stepper.task, self.world)
+            history.val_loss.append(result.loss)
+            history.val_accuracy += [] if result.accuracy is None else [result.accuracy]
+            if not math.isnan(result.loss) and (self.best is None or result.score > self.best[0]):
+                self.best = (result.score, copy.deepcopy(self.model.state_dict()))
+                history.best_epoch = len(history) - 1
+        self.schedule.after_epoch(result.loss)
+
+    def save(self, path: PathLike, shape: dict[str, int]) -> None:
+        scheduler = self.schedule.scheduler
+        state = {
+            "shape": shape,
+            "seed": self.seed,
+            "history": asdict(self.history),
+            "best": self.best,
+            "optimizer": self.stepper.optimizer.state_dict(),
+            "scheduler": None if scheduler is None else scheduler.state_dict(),
+            "random": self.world.gathered(resuming.random_state(device_of(self.model))),
+        }
+        self.world.from_main(lambda: resuming.write(path, self.model, state))
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.seed, self.history, self.best = state["seed"], History(**state["history"]), state["best"]
+        self.stepper.optimizer.load_state_dict(state["optimizer"])
+        self.stepper.n_steps = len(self.history) * self.source.n_batches(self.batch_size)
+        if self.schedule.scheduler is not None:
+            self.schedule.scheduler.load_state_dict(state["scheduler"])
+        generators = state["random"][self.world.rank % len(state["random"])]
+        resuming.restore_random_state(generators, device_of(self.model))

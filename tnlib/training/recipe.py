@@ -1,0 +1,89 @@
+"""The default optimizer, schedule and batch size, and the user's own."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+_DEFAULT_LR = 3e-3
+_DEFAULT_BATCH_SIZE = 128
+_FEWEST_STEPS_PER_EPOCH = 50
+_WARM_UP = 0.1
+
+
+def default_batch_size(model: nn.Module, n_samples: int) -> int:
+    """Return what the model suggests, or less on small data, so that an epoch has enough steps."""
+    suggestions = (getattr(module, "suggested_batch_size", None) for module in model.modules())
+    size = next(filter(None, suggestions), _DEFAULT_BATCH_SIZE)
+    return min(size, max(16, n_samples // _FEWEST_STEPS_PER_EPOCH))
+
+
+def _groups(model: nn.Module, lr: float | None) -> list[dict[str, Any]]:
+    """Give each parameter the rate that its outermost module suggests; families differ 30-fold."""
+    rates: dict[nn.Parameter, float] = {}
+    for module in model.modules():
+        suggested = lr or getattr(module, "suggested_lr", None)
+        for parameter in module.parameters() if suggested else ():
+            rates.setdefault(parameter, suggested)  # type: ignore[arg-type]
+    groups: dict[float, list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            groups.setdefault(rates.get(parameter, _DEFAULT_LR), []).append(parameter)
+    return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
+
+
+def make_optimizer(model: nn.Module, optimizer: Any, lr: float | None) -> Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise ValueError("the model has no trainable parameters")
+    if lr is not None and not 0 < lr < math.inf:
+        raise ValueError(f"lr must be positive, got {lr}")
+    if optimizer is None:
+        fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in trainable)
+        return torch.optim.Adam(_groups(model, lr), fused=fused)
+    if not isinstance(optimizer, Optimizer):
+        return optimizer(trainable) if lr is None else optimizer(trainable, lr=lr)
+    if lr is not None:
+        raise ValueError("give either lr or an optimizer that has its own")
+    optimizer.zero_grad()  # Raises if pruning has replaced its parameters.
+    if set(trainable).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError("the optimizer holds none of this model's parameters; build a new one")
+    return optimizer
+
+
+def _one_cycle(progress: float) -> float:
+    """Rise from 1/25 to 1 over the warm-up, then fall to 0, both along half a cosine."""
+    if progress < _WARM_UP:
+        return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
+    return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+
+
+class Schedule:
+    """Steps a scheduler when its kind expects it: cyclic ones after batches, others after epochs."""
+
+    def __init__(self, scheduler: Any, optimizer: Optimizer, n_steps: int) -> None:
+        self.per_step = scheduler == "one-cycle"
+        if self.per_step:
+            scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: _one_cycle(step / n_steps))
+        elif scheduler == "constant":
+            scheduler = None
+        elif callable(scheduler):
+            scheduler = scheduler(optimizer)
+        elif not isinstance(scheduler, lr_scheduler.LRScheduler):
+            raise ValueError(f"expected 'one-cycle', 'constant' or a scheduler, got {scheduler!r}")
+        if scheduler is not None and scheduler.optimizer is not optimizer:
+            raise ValueError("the scheduler belongs to another optimizer; pass that one too")
+        self.scheduler = scheduler
+        self.per_step |= isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+
+    def after_step(self) -> None:
+        if self.per_step:
+            self.scheduler.step()
+
+    def after_epoch(self, loss: float) -> None:
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler is not None and not self.per_step:
+            self.scheduler.step()

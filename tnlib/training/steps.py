@@ -1,0 +1,80 @@
+"""One training step, which never lets a bad gradient reach the weights."""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tnlib.devices import device_of
+from tnlib.errors import TrainingError
+from tnlib.training.capture import Captured, can_capture
+from tnlib.training.cleaning import Inputs
+from tnlib.training.diagnosis import likely_cause
+from tnlib.training.processes import World
+from tnlib.training.tasks import Task
+
+_CHECK_EVERY = 100  # Steps on an accelerator, where each look at a value stalls the device.
+
+
+class Stepper:
+    """Computes gradients, clips them, and updates the weights."""
+
+    def __init__(
+        self, model: nn.Module, task: Task, optimizer: Optimizer, max_norm: float, world: World
+    ) -> None:
+        self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.forward, self.n_steps = world.wrap(model), 0
+        self.on_cpu = device_of(model).type == "cpu"
+        self.unchecked: list[Tensor] = []
+        self.gradients: Any = self._gradients
+        if world.size == 1 and task.custom is None and can_capture(model):
+            self.gradients = Captured(self._gradients, self.parameters)
+
+    def _gradients(self, x: Inputs, y: Tensor | None, weight: float) -> tuple[Tensor, ...]:
+        """Return the loss, the number of correct answers, the gradient's norm and the outputs."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        output = self.forward(x)
+        loss = self.task.loss(output, y)
+        (loss if weight == 1 else loss * weight).backward()
+        grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(grads) if len(grads) != 1 else grads[0].norm()
+        if not self.on_cpu:  # The check comes later, so a bad step must do no harm meanwhile.
+            factor = (self.max_norm / norm).clamp(max=1)
+            for grad in grads:
+                grad.mul_(factor).masked_fill_(~norm.isfinite(), 0)
+        elif (size := norm.item()) > self.max_norm:
+            torch._foreach_mul_(grads, self.max_norm / size)
+        return loss.detach(), self.task.n_correct(output, y), norm, output.detach()
+
+    def __call__(self, x: Inputs, y: Tensor | None, weight: float) -> tuple[Tensor, Tensor]:
+        """Take a step. Returns the batch's mean loss and its number of correct answers."""
+        results: list[tuple[Tensor, Tensor]] = []
+
+        def closure() -> Any:
+            loss, n_correct, norm, output = self.gradients(x, y, weight)
+            self.unchecked.append(norm)
+            if self.on_cpu or self.n_steps % _CHECK_EVERY == 0:
+                self.check(x)
+                if not norm and not output.any() and loss > 0:
+                    self._stop("the outputs and gradients are all zero", x)
+            results.append((loss, n_correct))
+            return loss
+
+        self.optimizer.step(closure)
+        self.n_steps += 1
+        return results[0]
+
+    def check(self, x: Inputs) -> None:
+        """Raise if any gradient since the last check was not finite."""
+        norms, self.unchecked = self.unchecked, []
+        if norms and not math.isfinite(norms[0] if len(norms) == 1 else torch.stack(norms).max()):
+            self._stop("the outputs or gradients are NaN or infinite", x)
+
+    def _stop(self, problem: str, x: Inputs) -> NoReturn:
+        self.model.zero_grad()
+        cause = likely_cause(self.model, x, self.n_steps)
+        raise TrainingError(f"training stopped at step {self.n_steps + 1}: {problem}. {cause}")
