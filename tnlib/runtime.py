@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlib.kernels import chain, dense, scaling
+from tnlib.kernels import chain, dense, regroup, scaling
 from tnlib.linalg import splitting
 from tnlib.planning.plan import Plan
 
@@ -17,7 +17,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "crop": dense.crop,
     "cut": dense.cut,
     "einsum": dense.einsum,
+    "entrywise": dense.entrywise,
+    "gather": regroup.gather,
+    "identity": dense.identity,
     "log_abs": scaling.log_abs,
+    "narrow": dense.narrow,
+    "ones": dense.ones,
+    "regroup": regroup.regroup,
+    "unflatten": dense.unflatten,
     "normalize": scaling.normalize,
     "pair": dense.pair,
     "permute": dense.permute,

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from tnlib import embeddings, models, rpn
@@ -52,6 +54,10 @@ def describe(module: nn.Module) -> Any:
     def encode(value: Any) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, torch.Tensor):  # Its values are in the state dict.
+            return {"empty": list(value.shape)}
         if isinstance(value, tuple):
             return {"tuple": [encode(item) for item in value]}
         if isinstance(value, list | nn.ModuleList):
@@ -78,6 +84,8 @@ def build(description: Any) -> nn.Module:
             return [decode(item) for item in value]
         if not isinstance(value, dict):
             return value
+        if "empty" in value:
+            return torch.empty(value["empty"])
         if "tuple" in value:
             return tuple(decode(value["tuple"]))
         if "dict" in value:

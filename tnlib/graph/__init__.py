@@ -10,6 +10,7 @@ from tnlib.graph.contraction import (
     tprod,
 )
 from tnlib.graph.edge import Edge, connect, disconnect
+from tnlib.graph.factorized import Block, Factorized
 from tnlib.graph.in_place import (
     contract_,
     contract_between_,
@@ -23,8 +24,8 @@ from tnlib.graph.in_place import (
 from tnlib.graph.initializers import copy, empty, ones, rand, randn, zeros
 from tnlib.graph.network import TensorNetwork
 from tnlib.graph.node import Node, ParamNode
-from tnlib.graph.operations import add, conj, div, log_abs, mul, permute, renormalize, sub
+from tnlib.graph.operations import add, conj, div, entrywise, log_abs, mul, narrow, permute, renormalize, sub
 from tnlib.graph.splits import qr, rq, split, svd, svdr
 from tnlib.graph.stacking import StackNode, stack, stacked_einsum, unbind
 
-__all__ = ['Axis', 'Edge', 'Node', 'ParamNode', 'StackNode', 'TensorNetwork', 'add', 'conj', 'connect', 'contract', 'contract_', 'contract_between', 'contract_between_', 'contract_edges', 'copy', 'disconnect', 'div', 'einsum', 'empty', 'get_shared_edges', 'log_abs', 'mul', 'ones', 'permute', 'permute_', 'qr', 'qr_', 'rand', 'randn', 'renormalize', 'rq', 'rq_', 'split', 'split_', 'stack', 'stacked_einsum', 'sub', 'svd', 'svd_', 'svdr', 'svdr_', 'tprod', 'unbind', 'zeros']
+__all__ = ['Axis', 'Edge', 'Node', 'ParamNode', 'StackNode', 'TensorNetwork', 'add', 'conj', 'connect', 'contract', 'contract_', 'contract_between', 'contract_between_', 'contract_edges', 'copy', 'disconnect', 'div', 'einsum', 'entrywise', 'narrow', 'Block', 'Factorized', 'empty', 'get_shared_edges', 'log_abs', 'mul', 'ones', 'permute', 'permute_', 'qr', 'qr_', 'rand', 'randn', 'renormalize', 'rq', 'rq_', 'split', 'split_', 'stack', 'stacked_einsum', 'sub', 'svd', 'svd_', 'svdr', 'svdr_', 'tprod', 'unbind', 'zeros']

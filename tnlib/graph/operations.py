@@ -11,9 +11,11 @@ from tnlib.graph.axes import AxisLike
 from tnlib.graph.contraction import check_nodes
 from tnlib.graph.edge import sizes_differ
 from tnlib.graph.node import Node
+from tnlib.graph.ports import Port
 from tnlib.graph.recorder import apply
 
 Operand = Node | Tensor | complex
+_FUNCTIONS = ("sigmoid", "tanh", "relu", "exp", "log", "sqrt", "abs")
 
 
 def _entrywise(name: str, node: Node, kernel: str, operands: Sequence[Any], *settings: Any) -> Node:
@@ -90,3 +92,22 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     if result.axes_names != [node.axes_names[i] for i in order]:  # Numbers follow their axes.
         result._stems = tuple([node.axes_names[i] for i in order])
     return result
+
+
+def entrywise(node: Node, function: str) -> Node:
+    """Apply ``"sigmoid"``, ``"tanh"``, ``"relu"``, ``"exp"``, ``"log"``, ``"sqrt"`` or ``"abs"``."""
+    check_nodes(node)
+    if function not in _FUNCTIONS:
+        raise ValueError(f"function must be one of {_FUNCTIONS}, got {function!r}")
+    return _entrywise(function, node, "entrywise", [node._operand()], function)
+
+
+def narrow(node: Node, axis: AxisLike, start: int, length: int) -> Node:
+    """Return a stretch of one axis. That axis gets a new, dangling edge."""
+    check_nodes(node)
+    num = node.get_axis_num(axis)
+    if not 0 <= start < start + length <= node.size(num):
+        raise ShapeError(f"{length} entries from {start} on do not fit axis {axis!r} of {node}")
+    (value,) = apply("narrow", [node._operand()], num, start, length)
+    ports = [Port() if i == num else port for i, port in enumerate(node._ports)]
+    return Node._result("narrow", node, value, node._stems, ports)

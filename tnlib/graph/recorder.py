@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -99,8 +99,8 @@ class Recorder:
             source, tensor = Source(self._holder(network), (storage.key,)), getattr(network, storage.key)
             if storage.piece:
                 flat = self.add_input(source, tuple(tensor.shape), tensor)
-                runs = self.emit("cut", [flat], network._runs(storage.key))
-                pieces = [piece for run in runs for piece in self.emit("unbind", [run], 0)]
+                cut = partial(self.emit, "cut", [flat])
+                pieces = network._pieces(storage.key, cut, lambda run, axis: self.emit("unbind", [run], axis))
                 self._stored.update(zip(network._shards[storage.key], pieces, strict=True))
             else:
                 self._stored[storage] = self.add_input(source, free_batch(tensor.shape, names), tensor)

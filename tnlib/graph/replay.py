@@ -1,6 +1,7 @@
 """Records a network's ``contract()`` once for each kind of call, and replays its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -134,14 +135,15 @@ def run(call: Call) -> Tensor:
     if max(plan.largest_fixed, per_row) > room or not _divisible(plan, n_data):
         needed = max(plan.largest_fixed, per_row if per_row > room else per_row * n_rows)
         raise MemoryError(call.network._over_budget(readable_bytes(needed * operands[0].element_size())))
-    parts = zip(*[tensor.split(room // per_row) for tensor in operands[:n_data]], strict=True)
-    return torch.cat([_run_part(plan, [*part, *operands[n_data:]]) for part in parts])
+    return in_parts(lambda *tensors: runtime.run(plan, tensors), operands[:n_data], room // per_row, *operands[n_data:])
 
 
-def _run_part(plan: Plan, operands: Sequence[Tensor]) -> Tensor:
-    if not torch.is_grad_enabled():
-        return runtime.run(plan, operands)
-    return checkpoint(lambda *tensors: runtime.run(plan, tensors), *operands, use_reentrant=False)
+def in_parts(function: Callable[..., Tensor], data: Sequence[Tensor], n_rows: int, *rest: Tensor) -> Tensor:
+    """Call ``function(*data, *rest)`` on ``n_rows`` at a time. Backward computes each part again."""
+    if torch.is_grad_enabled():
+        function = partial(checkpoint, function, use_reentrant=False)
+    parts = zip(*[tensor.split(n_rows) for tensor in data], strict=True)
+    return torch.cat([function(*part, *rest) for part in parts])
 
 
 def _divisible(plan: Plan, n_data: int) -> bool:

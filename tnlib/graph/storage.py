@@ -5,8 +5,9 @@ and ``load_state_dict`` work as they do on any module.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -95,8 +96,7 @@ class TensorStore(nn.Module):
         tensors = []
         for storage in storages:
             if storage.piece and storage not in pieces:
-                runs = cut(self._runs(storage.key), getattr(self, storage.key))
-                views = [view for run in runs for view in run.unbind()]
+                views = self._pieces(storage.key, partial(cut, flat=getattr(self, storage.key)), torch.unbind)
                 pieces.update(zip(self._shards[storage.key], views, strict=True))
             tensors.append(pieces[storage] if storage.piece else self._read(storage))
         return tensors
@@ -104,10 +104,15 @@ class TensorStore(nn.Module):
     def _shape_of(self, storage: Storage) -> tuple[int, ...]:
         return storage.piece[1] if storage.piece else tuple(getattr(self, storage.key).shape)
 
-    def _runs(self, key: str) -> tuple[tuple[int, ...], ...]:
-        """Return a shard's runs of pieces with one shape, each as the shape of their stack."""
-        shapes = map(self._shape_of, self._shards[key])
-        return tuple((len(list(run)), *shape) for shape, run in groupby(shapes))
+    def _pieces(self, key: str, cut: Callable[..., Any], unbind: Callable[..., Any]) -> list[Any]:
+        """Cut a shard into runs of pieces with one shape, and unbind those."""
+        runs = [(len(list(run)), shape) for shape, run in groupby(map(self._shape_of, self._shards[key]))]
+        parts = cut(tuple(shape if count == 1 else (count, *shape) for count, shape in runs))
+        return [
+            piece
+            for part, (count, _) in zip(parts, runs, strict=True)
+            for piece in ([part] if count == 1 else unbind(part, 0))
+        ]
 
     def _put(self, name: str, tensor: Tensor, is_parameter: bool) -> str:
         """Register a tensor under a free key, and return the key."""

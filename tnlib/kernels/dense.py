@@ -42,7 +42,7 @@ def pair(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:
     b_shape = list(b.shape) if recipe.b_order is None else [b.shape[i] for i in recipe.b_order]
     batch, left = a_shape[:n_batch], a_shape[n_batch : n_batch + n_left]
     summed, right = b_shape[n_batch : n_batch + n_summed], b_shape[n_batch + n_summed :]
-    if n_summed:
+    if n_summed or (left and right and not batch):
         lead, depth = [math.prod(batch)] if batch else [], math.prod(summed)
         a = _arranged(a, recipe.a_order, [*lead, math.prod(left), depth])
         b = _arranged(b, recipe.b_order, [*lead, depth, math.prod(right)])
@@ -120,3 +120,24 @@ def unbind(axis: int, tensor: Tensor) -> tuple[Tensor, ...]:
 
 def permute(order: Axes, tensor: Tensor) -> Tensor:
     return tensor.permute(order)
+
+
+def unflatten(axis: int, sizes: Axes, tensor: Tensor) -> Tensor:
+    return tensor.unflatten(axis, sizes) if sizes else tensor.squeeze(axis)
+
+
+def narrow(axis: int, start: int, length: int, tensor: Tensor) -> Tensor:
+    return tensor.narrow(axis, start, length)
+
+
+def ones(features: Tensor) -> Tensor:
+    """Return a column of ones, with a row for each sample."""
+    return features.new_ones(features.shape[0], 1)
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def entrywise(name: str, tensor: Tensor) -> Tensor:
+    return getattr(torch, name)(tensor)

@@ -3,13 +3,18 @@
 import os
 import threading
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tnlib.kernels.simd import VECTOR_BYTES
+
+WORK_PER_THREAD = 400_000  # Multiply-adds below which waking a thread costs more than it saves.
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Some of Numba's thread pools abort on concurrent launches, and others after a fork.
@@ -36,6 +41,28 @@ def n_threads() -> int:
     if os.getpid() != _importing_process:
         return 1
     return min(torch.get_num_threads(), MOST_THREADS)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return (n + multiple - 1) // multiple * multiple
+
+
+def cut_batch(batch: int, length: int, n_parts: int) -> list[tuple[int, int]]:
+    """Return the starts and stops of even parts of a batch, in whole vectors of ``length``."""
+    n_vectors = round_up(batch, length) // length
+    return list(pairwise(min(batch, i * n_vectors // n_parts * length) for i in range(n_parts + 1)))
+
+
+def aligned(n: int, dtype: np.dtype) -> np.ndarray:
+    """Allocate through NumPy, which asks for huge pages and so saves most page faults."""
+    raw = np.empty(n + VECTOR_BYTES // dtype.itemsize, dtype)
+    skip = -raw.__array_interface__["data"][0] % VECTOR_BYTES // dtype.itemsize
+    return raw[skip : skip + n]
+
+
+def flat(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor's values as a flat array: its own memory, if it is contiguous."""
+    return tensor.numpy(force=True).ravel()
 
 
 @intrinsic
@@ -69,16 +96,18 @@ def _address(kernel: Any, dtype: Any, args: tuple[Any, ...]) -> int:
     return _addresses[kernel, dtype]
 
 
-def launch(n_tasks: int, one: Any, every: Any, dtype: Any, *args: Any) -> None:
-    """Run ``one(task, *args)`` for each task.
+def launch(module: Any, tables: Any, arrays: tuple[np.ndarray, ...], *, n_tasks: int, scratch: int) -> None:
+    """Run ``module.run_task(task, tables, (*arrays, scratch))`` for each task.
 
     Args:
+        module: Has that kernel, and its parallel loop ``run_tasks(address, tables, arrays)``.
+        tables: Its integer arguments.
+        arrays: Its others. The first has the floating dtype, the only type that may vary.
         n_tasks: How many tasks there are, at most ``n_threads()``.
-        one: The kernel.
-        every: Its parallel loop, called as ``every(address_of_one, *args)``.
-        dtype: The only thing in which the types of ``args`` differ between calls.
-        args: The kernel's arguments.
+        scratch: The number of floats that each task needs for itself.
     """
+    one, every, dtype = module.run_task, module.run_tasks, arrays[0].dtype
+    args = (tables, (*arrays, aligned(n_tasks * scratch, dtype).reshape(n_tasks, scratch)))
     if n_tasks == 1 or not _pool.acquire(blocking=False):
         for task in range(n_tasks):
             one(task, *args)

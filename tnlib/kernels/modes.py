@@ -1,5 +1,6 @@
 """Whether torch is transforming the running code, so that tensors are more than their memory."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,3 +29,9 @@ def can_inspect(tensor: Tensor) -> bool:
         and not transforming()
         and is_plain(tensor)
     )
+
+
+def cacheable(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return an array as a tensor that is safe to keep, whatever mode it is first needed in."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        return torch.from_numpy(array).to(device)

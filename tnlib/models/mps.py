@@ -1,5 +1,6 @@
 """Matrix product states."""
 
+import statistics
 from collections.abc import Sequence
 from functools import reduce
 from itertools import groupby
@@ -178,8 +179,9 @@ class MPS(Chain):
 
     @property
     def suggested_lr(self) -> float:
-        """The peak learning rate for ``fit``. Changes at all sites add up, so it falls with length."""
-        return min(1e-2, 0.2 / self.n_features)
+        """The peak rate for ``fit``. Changes to all cores add up, so it falls with their size."""
+        narrowness = max(1.0, 10 / statistics.mean(self.bond_dim or [10]))
+        return min(1e-2, 0.2 * min(narrowness, 3) / self.n_features)
 
     @property
     def phys_dim(self) -> list[int]:

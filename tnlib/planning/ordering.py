@@ -8,11 +8,10 @@ from opt_einsum import paths
 
 from tnlib.planning.builder import Builder
 from tnlib.planning.program import Batch, Labels, numel
-from tnlib.planning.shapes import label_sizes
+from tnlib.planning.shapes import FLOPS_PER_ELEMENT, label_sizes
 
 Merges = Sequence[tuple[int, int]]
 
-FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much arithmetic.
 _RESCALE_EVERY = 16  # Consecutive products after which a value's exponent is split off.
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from opt_einsum import get_symbol
 
+from tnlib.planning.factorized import expand_products
 from tnlib.planning.lowering import lower
 from tnlib.planning.pairs import recipe_for
 from tnlib.planning.program import Batch, Program, Shape, Step, numel
-from tnlib.planning.shapes import VIEWS, flops
+from tnlib.planning.shapes import flops, temporaries
 from tnlib.planning.stacks import stack_like_steps, unroll_stacks
 
 _MOST_LINES = 40
@@ -73,7 +74,7 @@ def readable_bytes(n_bytes: float) -> str:
 @lru_cache(maxsize=32)
 def make_plan(recorded: Program) -> Plan:
     """Plan a recorded program."""
-    program = None
+    recorded, program = expand_products(recorded), None
     if any(step.kernel == "stack" for step in recorded.steps):
         program = lower(unroll_stacks(recorded))
     if program is None or not any(step.kernel == "sweep" for step in program.steps):
@@ -92,8 +93,7 @@ def make_plan(recorded: Program) -> Plan:
 
     largest = {False: 0, True: 0}
     for step in program.steps:
-        for value in () if step.kernel in VIEWS else step.writes:
-            shape = program.shapes[value]
+        for shape in temporaries(step, program.shapes):
             batched = any(isinstance(size, Batch) for size in shape)
             largest[batched] = max(largest[batched], numel(shape, 1))
     return Plan(program, tuple(calls[::-1]), largest[False], largest[True])

@@ -8,8 +8,11 @@ from typing import Any
 from tnlib.planning.layout import ChainLayout
 from tnlib.planning.program import BATCH, Free, Labels, Shape, Step, numel
 
+FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much arithmetic.
+_FLOPS_PER_CALL = 500_000
+
 # Kernels that return views, or at least nothing larger than what they were given.
-VIEWS = frozenset({"conj", "crop", "cut", "permute", "reshape", "take", "tile", "unbind"})
+VIEWS = frozenset({"conj", "crop", "cut", "narrow", "permute", "reshape", "take", "tile", "unbind", "unflatten"})
 
 
 def _larger(a: int, b: int) -> int:
@@ -71,6 +74,14 @@ def _crop(sizes: tuple[int | None, ...], shape: Shape) -> list[Shape]:
     return [tuple(old if new is None else new for new, old in zip(sizes, shape, strict=True))]
 
 
+def _densify(n_rows: int | None, blocks: Sequence[Any], *shapes: Shape) -> list[Shape]:
+    total = 0
+    for operands, inputs, output in blocks:
+        sizes = label_sizes(inputs, [shapes[i] for i in operands])
+        total += math.prod(sizes[label] for label in output)
+    return [(shapes[0][0], total) if n_rows is None else (n_rows, total // n_rows)]
+
+
 RULES: dict[str, Callable[..., Sequence[Shape]]] = {
     "arithmetic": _arithmetic,
     "concatenate": _concatenate,
@@ -78,6 +89,15 @@ RULES: dict[str, Callable[..., Sequence[Shape]]] = {
     "crop": _crop,
     "cut": lambda shapes, flat: shapes,
     "einsum": _einsum,
+    "densify": _densify,
+    "entrywise": lambda name, shape: [shape],
+    "gather": lambda table, flat: [table.array.shape],
+    "identity": lambda size, like: [(size, size)],
+    "narrow": lambda axis, start, n, shape: [(*shape[:axis], n, *shape[axis + 1 :])],
+    "ones": lambda features: [(features[0], 1)],
+    "product": lambda n_rows, weights, features, *shapes: [(shapes[0][0], n_rows)],
+    "regroup": lambda plan, ranks, u, x, _: [(plan.copies * plan.n_segments, *ranks, x[0])],
+    "unflatten": lambda axis, sizes, shape: [(*shape[:axis], *sizes, *shape[axis + 1 :])],
     "log_abs": lambda placements, shape, *exponents: [shape],
     "normalize": lambda axes, shape: [shape, _without(shape, *axes)],
     "permute": lambda order, shape: [tuple(shape[axis] for axis in order)],
@@ -103,6 +123,29 @@ def flops(step: Step, shapes: Sequence[Shape], batch: int = BATCH) -> int:
         return 2 * numel(tuple(label_sizes(step.settings[0], reads).values()), batch)
     if step.kernel == "sweep":
         return 2 * batch * sum(arm.multiply_adds for arm in step.settings[0].arms)
+    if step.kernel == "regroup":
+        plan, (rank, _) = step.settings[0], reads[2]
+        return 2 * numel((reads[1][0], rank, plan.n_windows * plan.width + plan.rows.array.size), batch)
     if step.kernel == "split":
         return 10 * numel(reads[0], batch) * shapes[step.writes[0]][-1]
     return sum(numel(shapes[value], batch) for value in step.writes)
+
+
+def temporaries(step: Step, shapes: Sequence[Shape]) -> list[Shape]:
+    """Return the shapes of the larger tensors that a step allocates."""
+    results = [] if step.kernel in VIEWS else [shapes[value] for value in step.writes]
+    if step.kernel == "regroup":
+        plan, (batch, _), (rank, _) = step.settings[0], *[shapes[v] for v in step.reads[1:]]
+        results += [(plan.n_windows, rank, plan.width), *[(plan.rows.array.size, rank, batch)] * 3]
+    return results
+
+
+def cost(step: Step, shapes: Sequence[Shape]) -> int:
+    """Return about how long a step takes, in flops."""
+    written = sum(numel(shapes[value]) for value in step.writes) * (step.kernel not in VIEWS)
+    if step.kernel == "einsum":  # Large operands are often copied, and their gradients written.
+        written += sum(numel(shapes[value]) for value in step.reads) // 2
+    n_calls = 1
+    if step.kernel == "regroup":  # Each thread writes a gradient of the weights.
+        n_calls, written = 4, written + 4 * numel(shapes[step.reads[2]])
+    return flops(step, shapes) + FLOPS_PER_ELEMENT * written + _FLOPS_PER_CALL * n_calls

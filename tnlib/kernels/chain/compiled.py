@@ -1,21 +1,30 @@
 """The Numba loops of the chain kernel. ``cpu.py`` prepares their arguments.
 
 The batch lies in the vector lanes: a state is a ``(bond, lanes)`` matrix, so any bond size
-vectorizes. Every matrix here is a flat array, a start and a row step. After each site the state
+vectorizes. After each site the state
 is scaled by a power of two, which is exact, and the exponents are summed per sample.
 """
 
 from typing import Any
 
-import numpy as np
 from numba import int64, njit, prange
 
 from tnlib.kernels.jit import cached_jit, call_compiled
+from tnlib.kernels.matrices import (
+    CHUNK,
+    ZERO,
+    Array,
+    Matrix,
+    called,
+    fill,
+    inlined,
+    product,
+    transpose,
+)
 from tnlib.kernels.simd import (
     add,
     array_at,
     binary_exponent,
-    broadcast,
     constant,
     flush_denormals,
     load,
@@ -25,112 +34,11 @@ from tnlib.kernels.simd import (
     restore_mode,
     store,
     tile_length,
-    transpose_tile,
     vector_length,
 )
 
-Array = Any
-Matrix = tuple[Array, int, int]
 
-CHUNK = 128  # Samples swept together: enough to reuse each core, few enough to stay in cache.
-
-# The caller owns all memory, so reference counting is off. Wrappers only cost compile time.
-_OPTIONS = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_inlined = njit(forceinline=True, error_model="numpy", **_OPTIONS)
-_called = njit(error_model="numpy", **_OPTIONS)
-# Numba compiles a function again for each literal argument; a NumPy integer is no literal.
-_ZERO: Any = np.int64(0)
-
-
-@_inlined
-def _tile(rows: int, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix) -> None:
-    """Compute up to six rows by one vector of ``c = a @ b``, in registers."""
-    (left, at, step), (right, right_at, right_step), (out, out_at, out_step) = a, b, c
-    c0 = c1 = c2 = c3 = c4 = c5 = constant(out, 0.0)
-    for _ in range(depth):
-        column = load(right, right_at)
-        c0 = multiply_add(broadcast(left, at), column, c0)
-        if rows > 1:
-            c1 = multiply_add(broadcast(left, at + step), column, c1)
-        if rows > 2:
-            c2 = multiply_add(broadcast(left, at + 2 * step), column, c2)
-        if rows > 3:
-            c3 = multiply_add(broadcast(left, at + 3 * step), column, c3)
-        if rows > 4:
-            c4 = multiply_add(broadcast(left, at + 4 * step), column, c4)
-        if rows > 5:
-            c5 = multiply_add(broadcast(left, at + 5 * step), column, c5)
-        at += a_stride
-        right_at += right_step
-    store(out, out_at, c0)
-    if rows > 1:
-        store(out, out_at + out_step, c1)
-    if rows > 2:
-        store(out, out_at + 2 * out_step, c2)
-    if rows > 3:
-        store(out, out_at + 3 * out_step, c3)
-    if rows > 4:
-        store(out, out_at + 4 * out_step, c4)
-    if rows > 5:
-        store(out, out_at + 5 * out_step, c5)
-
-
-@_called
-def _product(m: int, n: int, depth: int, a: Matrix, a_stride: int, b: Matrix, c: Matrix) -> None:
-    """Compute ``c[m, n] = a[m, depth] @ b[depth, n]``; columns of ``a`` lie ``a_stride`` apart.
-
-    ``n`` is rounded up to whole vectors. Columns go from last to first, so ``c`` needs no padding
-    between rows: what spills over a row's end is overwritten by the next row's start.
-    """
-    length = vector_length(c[0])
-    for column in range((n - 1) // length * length, -1, -length):
-        right, row = (b[0], b[1] + column, b[2]), _ZERO
-        while row < m:
-            rows = m - row
-            if rows > 6:
-                rows = min(6, (rows + 1) // 2)  # 5 + 5 hides more latency than 6 + 4.
-            left, out = (a[0], a[1] + row * a[2], a[2]), (c[0], c[1] + row * c[2] + column, c[2])
-            # Each branch is compiled for a constant number of rows.
-            if rows == 6:
-                _tile(int64(6), left, a_stride, right, depth, out)
-            elif rows == 5:
-                _tile(int64(5), left, a_stride, right, depth, out)
-            elif rows == 4:
-                _tile(int64(4), left, a_stride, right, depth, out)
-            elif rows == 3:
-                _tile(int64(3), left, a_stride, right, depth, out)
-            elif rows == 2:
-                _tile(int64(2), left, a_stride, right, depth, out)
-            else:
-                _tile(int64(1), left, a_stride, right, depth, out)
-            row += rows
-
-
-@_called
-def _transpose(m: int, n: int, source: Matrix, target: Matrix) -> None:
-    """Compute ``target[n, m] = source[m, n].T``."""
-    (a, a_at, a_step), (b, b_at, b_step) = source, target
-    side = tile_length(a)
-    whole_m, whole_n = m - m % side, n - n % side
-    for i in range(0, whole_m, side):
-        for j in range(0, whole_n, side):
-            transpose_tile(a, a_at + i * a_step + j, a_step, b, b_at + j * b_step + i, b_step)
-    for i in range(0 if whole_n < n else whole_m, m):
-        j = whole_n if i < whole_m else 0
-        while j < n:
-            b[b_at + j * b_step + i] = a[a_at + i * a_step + j]
-            j += 1
-
-
-@_called
-def _fill(m: int, lanes: int, target: Matrix, value: float) -> None:
-    array, at, step = target
-    for row in range(m):
-        for lane in range(0, lanes, vector_length(array)):
-            store(array, at + row * step + lane, constant(array, value))
-
-
-@_called
+@called
 def _outer(m: int, n: int, lanes: int, a: Matrix, b: Matrix, c: Matrix) -> None:
     """Compute ``c[i * n + j] = a[i] * b[j]`` in every lane."""
     for lane in range(0, lanes, vector_length(c[0])):
@@ -141,7 +49,7 @@ def _outer(m: int, n: int, lanes: int, a: Matrix, b: Matrix, c: Matrix) -> None:
                 store(c[0], c[1] + (i * n + j) * c[2] + lane, value)
 
 
-@_called
+@called
 def _fold(m: int, n: int, lanes: int, a: Matrix, a_stride: int, b: Matrix, c: Matrix) -> None:
     """Compute ``c[i] = sum_j a[i, j] * b[j]`` in every lane; ``j`` steps ``a`` by ``a_stride``."""
     for lane in range(0, lanes, vector_length(c[0])):
@@ -153,7 +61,7 @@ def _fold(m: int, n: int, lanes: int, a: Matrix, a_stride: int, b: Matrix, c: Ma
             store(c[0], c[1] + i * c[2] + lane, total)
 
 
-@_inlined
+@inlined
 def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> None:
     """Scale each lane's largest entry into [1, 2), and append the scales as row ``m``."""
     for lane in range(0, lanes, vector_length(states)):
@@ -168,7 +76,7 @@ def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> 
         store(exponents, lane, add(load(exponents, lane), exponent))
 
 
-@_called
+@called
 def _features(
     column: int, phys: int, count: int, x: Matrix, window: Matrix, span: int, first: int
 ) -> tuple[int, Matrix]:
@@ -183,7 +91,7 @@ def _features(
     if column < first or column + phys > first + span:
         first = column + phys - span if column < first else column
         first = max(0, min(first, x[2] - span))
-        _transpose(count, span, (x[0], x[1] + first, x[2]), (array, at + step, step))
+        transpose(count, span, (x[0], x[1] + first, x[2]), (array, at + step, step))
     return first, (array, at + (1 + column - first) * step, step)
 
 
@@ -194,13 +102,13 @@ def _core(weights: Array, sites: Array, s: int, like: Array) -> Array:
     return whole[sites[s, 1] : sites[s, 1] + sites[s, 3] * sites[s, 4] * sites[s, 5]]
 
 
-@_called
+@called
 def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any) -> int:
     """Sweep one row of an arm, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
     window, span, outer, _, _, _, exponents = work
     first = -span
-    _fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
+    fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
     for lane in range(0, lanes, vector_length(states)):
         store(states, at + row * lanes + lane, constant(states, 1.0))
         store(exponents, lane, constant(states, 0.0))
@@ -215,13 +123,13 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
             step, stride = 1, n_out
         if keep:
             at += (n_in + 1) * lanes
-        core = (_core(weights, sites, s, states), _ZERO, step)
-        _product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
+        core = (_core(weights, sites, s, states), ZERO, step)
+        product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
         _normalize(n_out, lanes, states, at, exponents)
     return at
 
 
-@_inlined
+@inlined
 def _core_gradient(
     shape: Any, chunk: Any, left: Matrix, features: Matrix, right: Matrix, work: Any, out: Array, adds: bool
 ) -> None:
@@ -232,8 +140,8 @@ def _core_gradient(
     length, side, width = vector_length(out), tile_length(out), phys * n_right
     step = (width + length - 1) // length * length
     _outer(phys, n_right, lanes, features, right, outer)
-    _transpose((width + side - 1) // side * side, lanes, outer, (turned, _ZERO, step))
-    _product(n_left, width, count, left, int64(1), (turned, _ZERO, step), (core, _ZERO, width))
+    transpose((width + side - 1) // side * side, lanes, outer, (turned, ZERO, step))
+    product(n_left, width, count, left, int64(1), (turned, ZERO, step), (core, ZERO, width))
     whole = len(out) - len(out) % length
     for i in range(0, whole, length):
         store(out, i, add(load(out, i), load(core, i)) if adds else load(core, i))
@@ -242,7 +150,7 @@ def _core_gradient(
         whole += 1
 
 
-@_called
+@called
 def _backward(
     chunk: Any, states: Array, at: int, work: Any, grad_weights: Array, grad_x: Array, adds: bool
 ) -> None:
@@ -267,27 +175,27 @@ def _backward(
         if len(grad_weights):
             out = _core(grad_weights, sites, s, states)
             _core_gradient(shape, chunk, left, features, right, work, out, adds)
-        turned = (_core(weights, sites, s, states), _ZERO, step)
-        _product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
+        turned = (_core(weights, sites, s, states), ZERO, step)
+        product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
         if len(grad_x) and column >= 0:
-            _fold(phys, n_in, lanes, (outer[0], _ZERO, phys_step), bond_step, state, (core, _ZERO, lanes))
+            _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, (core, ZERO, lanes))
             for lane in range(count):
                 for i in range(phys):
                     grad_x[x[1] + lane * x[2] + column + i] += core[i * lanes + lane]
-        _fold(n_in, phys, lanes, (outer[0], _ZERO, bond_step), phys_step, features, grad)
+        _fold(n_in, phys, lanes, (outer[0], ZERO, bond_step), phys_step, features, grad)
 
 
 @cached_jit(_nrt=False)
 def run_task(task: int, tables: Any, arrays: Any) -> None:
     """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
     tasks, arms, all_sites, bounds, sizes = tables
-    weights, x, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    x, weights, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
     backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
     first_arm, last_arm, start, stop, replica = tasks[task]
     mine, length = scratch[task], vector_length(x)
-    window = (mine[bounds[0] : bounds[1]], _ZERO, step)
-    outer = (mine[bounds[1] : bounds[2]], _ZERO, step)
-    grad = (mine[bounds[2] : bounds[3]], _ZERO, step)
+    window = (mine[bounds[0] : bounds[1]], ZERO, step)
+    outer = (mine[bounds[1] : bounds[2]], ZERO, step)
+    grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
     total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
     work = (window, span, outer, turned, core, grad, total)
@@ -295,7 +203,7 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
     for sample in range(start, stop, CHUNK):
         count = min(CHUNK, stop - sample)
         lanes = (count + length - 1) // length * length
-        _fill(span + 1, lanes, window, 1.0)
+        fill(span + 1, lanes, window, 1.0)
         for arm in range(first_arm, last_arm):
             first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = arms[arm]
             sites = all_sites[first_site:last_site]
@@ -310,12 +218,12 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
                 else:
                     last = _forward(chunk, row, is_saved or backward > 0, states, at, work)
                 if backward:
-                    _fill(width, lanes, grad, 0.0)
-                    _transpose(count, width, end, grad)
+                    fill(width, lanes, grad, 0.0)
+                    transpose(count, width, end, grad)
                     adds = sample > start or row > 0
                     _backward(chunk, states, last, work, grad_weights[replica], grad_x, adds)
                 else:
-                    _transpose(width, count, (states, last, lanes), end)
+                    transpose(width, count, (states, last, lanes), end)
                     for lane in range(count):
                         exponents[(sample + lane) * n_rows + first_row + row] = total[lane]
     restore_mode(mode)
@@ -325,11 +233,11 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
 def run_tasks(address: int, tables: Any, arrays: Any) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
     tasks, arms, sites, bounds, sizes = tables
-    weights, x, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    x, weights, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
             (tasks, arms, sites, bounds, sizes),
-            (weights, x, ends, exponents, saved, grad_weights, grad_x, scratch),
+            (x, weights, ends, exponents, saved, grad_weights, grad_x, scratch),
         )
         call_compiled(address, arguments)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tnlib.kernels import jit
 from tnlib.kernels.chain import compiled
+from tnlib.kernels.matrices import CHUNK
 from tnlib.kernels.simd import VECTOR_BYTES
 from tnlib.planning.layout import ChainLayout
 
 _WINDOW = 64  # Feature columns that are transposed at a time.
-_WORK_PER_THREAD = 400_000  # Multiply-adds below which waking a thread costs more than it saves.
 _NO_GRADIENTS = np.empty((jit.MOST_THREADS, 0, 2), dtype=np.int64)
 
 
@@ -67,10 +67,6 @@ def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
         reached[weight] = offset + numel
 
 
-def _round_up(n: int, multiple: int) -> int:
-    return (n + multiple - 1) // multiple * multiple
-
-
 def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list[tuple[int, ...]]:
     """Return a row per task: first arm, last arm, first sample, last sample, gradient replica.
 
@@ -78,13 +74,13 @@ def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list
     to different threads before the batch is cut.
     """
     n_vectors = -(-batch // length)
-    threads = max(1, min(threads, sum(work) * n_vectors * length // _WORK_PER_THREAD))
+    threads = max(1, min(threads, sum(work) * n_vectors * length // jit.WORK_PER_THREAD))
     like_size = max(work) <= 1.25 * min(work) or n_vectors == 1
     by_arm = threads % len(work) == 0 and like_size
     groups = list(pairwise(range(len(work) + 1))) if by_arm else [(0, len(work))]
     n_parts = min(threads // len(groups), n_vectors)
-    cuts = [min(batch, part * n_vectors // n_parts * length) for part in range(n_parts + 1)]
-    return [(*arms, *samples, i) for arms in groups for i, samples in enumerate(pairwise(cuts))]
+    parts = list(enumerate(jit.cut_batch(batch, length, n_parts)))
+    return [(*arms, *samples, replica) for arms in groups for replica, samples in parts]
 
 
 @lru_cache(maxsize=256)
@@ -94,38 +90,27 @@ def _tables(
     """Return the integer arguments of the kernel: tasks, arms, sites, scratch bounds, sizes."""
     geometry, n_columns = _geometry(layout), layout.n_columns
     tasks = _share(geometry.work, batch, length, threads)
-    lanes = min(compiled.CHUNK, _round_up(max(task[3] - task[2] for task in tasks), length))
+    lanes = min(CHUNK, jit.round_up(max(task[3] - task[2] for task in tasks), length))
     step = lanes + (length if lanes > 4 * length else 0)  # Odd steps spread over the cache sets.
     n_in, phys, n_out = geometry.sites.T[3:]
     bonds = np.maximum(n_in, n_out)
     bond, most_phys, width = int(bonds.max()), int(phys.max()), int((bonds * phys).max())
-    width = _round_up(width, length)
-    span = min(n_columns, max(_WINDOW, _round_up(most_phys, length)))
+    width = jit.round_up(width, length)
+    span = min(n_columns, max(_WINDOW, jit.round_up(most_phys, length)))
     core = max(int((n_in * phys * n_out).max()) + length, most_phys * lanes)
     pieces = (  # In the order in which the kernel unpacks them.
         (span + 1) * step,
         width * step,
         bond * step,
         width * lanes if backward else 0,
-        _round_up(core, length) if backward else 0,
+        jit.round_up(core, length) if backward else 0,
         lanes,
         (geometry.n_recomputed if backward else bond + 1) * lanes,
     )
-    padded = _round_up(batch, length)
+    padded = jit.round_up(batch, length)
     sizes = (int(backward), n_columns, geometry.n_ends, geometry.n_rows, padded, span, step)
     bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
     return np.array(tasks, dtype=np.int64), geometry.arms, geometry.sites, bounds, sizes
-
-
-def _aligned(n: int, dtype: np.dtype) -> np.ndarray:
-    """Allocate through NumPy, which asks for huge pages and so saves most page faults."""
-    raw = np.empty(n + VECTOR_BYTES // dtype.itemsize, dtype)
-    skip = -raw.__array_interface__["data"][0] % VECTOR_BYTES // dtype.itemsize
-    return raw[skip : skip + n]
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True).ravel()
 
 
 def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> tuple[Any, ...]:
@@ -138,26 +123,24 @@ def _places(tensors: Sequence[Tensor]) -> np.ndarray:
     return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
 
 
-def _launch(tables: tuple[Any, ...], weights: Sequence[Tensor], *arrays: np.ndarray) -> None:
-    n_tasks, size, dtype = len(tables[0]), int(tables[3][-1]), arrays[0].dtype
-    scratch = _aligned(n_tasks * size, dtype).reshape(n_tasks, size)
-    arguments = (_places(weights), *arrays, scratch)
-    jit.launch(n_tasks, compiled.run_task, compiled.run_tasks, dtype, tables, arguments)
+def _launch(tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray) -> None:
+    given = (x, _places(weights), *arrays)
+    jit.launch(compiled, tables, given, n_tasks=len(tables[0]), scratch=int(tables[3][-1]))
 
 
 def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
     """Return the length of the states that ``forward`` keeps."""
-    return _geometry(layout).n_saved * _round_up(batch, VECTOR_BYTES // itemsize)
+    return _geometry(layout).n_saved * jit.round_up(batch, VECTOR_BYTES // itemsize)
 
 
 def forward(
     layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
-    geometry, flat, batch = _geometry(layout), _flat(x), x.shape[0]
+    geometry, flat, batch = _geometry(layout), jit.flat(x), x.shape[0]
     ends = np.empty((batch, geometry.n_ends), flat.dtype)
     exponents = np.empty((batch, geometry.n_rows), flat.dtype)
-    saved = _aligned(n_saved(layout, batch, flat.itemsize) if keep else 0, flat.dtype)
+    saved = jit.aligned(n_saved(layout, batch, flat.itemsize) if keep else 0, flat.dtype)
     outputs = (ends.ravel(), exponents.ravel(), saved, _NO_GRADIENTS, saved[:0])
     _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
     return torch.from_numpy(ends), torch.from_numpy(exponents), torch.from_numpy(saved)
@@ -173,7 +156,7 @@ def backward(
     needs_weights: bool,
 ) -> list[Tensor]:
     """Return the gradients of ``x`` and of each weight. Those that are not needed are empty."""
-    flat, tables = _flat(x), _tables_for(layout, x, backward=True)
+    flat, tables = jit.flat(x), _tables_for(layout, x, backward=True)
     grad_x = np.zeros(x.shape if needs_x else 0, flat.dtype)
     replicas = [
         [torch.empty_like(weight) for weight in weights if needs_weights]
@@ -181,9 +164,9 @@ def backward(
     ]
     for replica in replicas if needs_weights else ():
         for weight, start, stop in _geometry(layout).gaps:
-            _flat(replica[weight])[start:stop] = 0
+            jit.flat(replica[weight])[start:stop] = 0
     places = np.array([_places(replica) for replica in replicas])
-    _launch(tables, weights, flat, _flat(grad_ends), flat[:0], _flat(saved), places, grad_x.ravel())
+    _launch(tables, weights, flat, jit.flat(grad_ends), flat[:0], jit.flat(saved), places, grad_x.ravel())
     for replica in replicas[1:]:
         for total, part in zip(replicas[0], replica, strict=True):
             total.add_(part)

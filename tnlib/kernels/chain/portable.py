@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnlib.kernels.modes import cacheable
 from tnlib.kernels.scaling import normalize
 from tnlib.planning.layout import NO_FEATURE, ChainLayout
 
@@ -19,12 +20,6 @@ from tnlib.planning.layout import NO_FEATURE, ChainLayout
 _TREE_LIMIT_ON_CPU = 4_000
 _TREE_LIMIT = 250_000
 _ZERO, _ONE = 0, 1  # Positions of two constants that go before the weights and the features.
-
-
-def _constant(array: np.ndarray, device: torch.device) -> Tensor:
-    """Return a tensor that is safe to cache, whatever mode it is first needed in."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        return torch.from_numpy(array).to(device)
 
 
 @lru_cache(maxsize=16)
@@ -49,7 +44,7 @@ def _positions(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tenso
             if column != NO_FEATURE:
                 columns[s, a, :d] = 2 + column + np.arange(d)
         cores[len(arm.sites) :, a, :, 0, :] = np.eye(bond, dtype=np.int32) * _ONE
-    return _constant(cores, device), _constant(columns, device)
+    return cacheable(cores, device), cacheable(columns, device)
 
 
 def _tree(cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:

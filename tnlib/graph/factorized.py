@@ -1,0 +1,107 @@
+"""Large arrays that are declared through their factors, and need never be formed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from tnlib.errors import ShapeError
+from tnlib.graph.axes import is_batch
+from tnlib.graph.edge import Edge
+from tnlib.graph.node import Node
+from tnlib.graph.ports import Port
+from tnlib.graph.recorder import Value, apply
+from tnlib.planning import factorized
+
+
+@dataclass(frozen=True)
+class Block:
+    """The contraction of some nodes over their bonds, flattened.
+
+    Attributes:
+        nodes: The factors. One without bonds may occur several times.
+        edges: The open edges in row-major order. By default, as they occur on the nodes.
+    """
+
+    nodes: Sequence[Node]
+    edges: Sequence[Edge] | None = None
+
+    def _lowered(self, operands: dict[Node, int]) -> factorized.Block:
+        fresh, inputs, dangling = count(), [], []
+        ports = {port for node in self.nodes for port in node._ports}
+        labels: dict[Port | None, int] = {}
+        for node in self.nodes:
+            for port, stem in zip(node._ports, node._stems, strict=True):
+                if is_batch(stem):
+                    labels[port] = factorized.BATCH_LABEL
+                elif port.partner in ports:
+                    labels[port] = labels[port.partner] if port.partner in labels else next(fresh)
+                else:
+                    labels[port] = next(fresh)
+                    dangling.append(labels[port])
+            inputs.append(tuple(labels[port] for port in node._ports))
+        output = dangling if self.edges is None else [labels.get(edge._port, -2) for edge in self.edges]
+        if sorted(output) != sorted(dangling):
+            raise ValueError(f"the edges must be the open edges of {self.nodes}, got {self.edges}")
+        positions = tuple(operands.setdefault(node, len(operands)) for node in self.nodes)
+        return factorized.Block(positions, tuple(inputs), tuple(output))
+
+    def numel(self) -> int:
+        """Return the number of entries, without the batch."""
+        block = self._lowered({})
+        sizes = {k: n for node, own in zip(self.nodes, block.inputs, strict=True) for k, n in zip(own, node._sizes(), strict=True)}
+        return math.prod(sizes[label] for label in block.output)
+
+
+@dataclass(frozen=True)
+class Factorized:
+    """A matrix made of blocks side by side.
+
+    Attributes:
+        blocks: Each is reshaped to ``n_rows`` rows.
+        n_rows: The number of rows. None stands for features: a row for each sample, where each
+            block is an outer product of nodes with the axes ``(batch, feature)``.
+
+    Example:
+        >>> import torch
+        >>> x = Node(axes_names=("batch", "feature"), tensor=torch.tensor([[1.0, 2.0]]))
+        >>> features = Factorized([Block([x]), Block([x, x])])
+        >>> features.to_dense().tensor
+        tensor([[1., 2., 1., 2., 2., 4.]])
+        >>> weight = Factorized([Block([Node(tensor=torch.ones(2)), Node(tensor=torch.ones(3))])], 1)
+        >>> (weight @ features).tensor
+        tensor([[12.]])
+    """
+
+    blocks: Sequence[Block]
+    n_rows: int | None = None
+
+    @property
+    def n_columns(self) -> int:
+        return sum(block.numel() for block in self.blocks) // (self.n_rows or 1)
+
+    def _result(self, value: Value, stems: tuple[str, str]) -> Node:
+        return Node._result("factorized", self.blocks[0].nodes[0], value, stems, (Port(), Port()))
+
+    def to_dense(self) -> Node:
+        """Form the matrix."""
+        operands: dict[Node, int] = {}
+        blocks = tuple(block._lowered(operands) for block in self.blocks)
+        (value,) = apply("densify", [node._operand() for node in operands], self.n_rows, blocks)
+        return self._result(value, ("batch" if self.n_rows is None else "output", "feature"))
+
+    def __matmul__(self, features: "Factorized") -> Node:
+        """Return this matrix times each sample's features, with the axes ``(batch, output)``."""
+        nodes = [node for block in features.blocks for node in block.nodes]
+        if self.n_rows is None or any(node.rank != 2 or not is_batch(node._stems[0]) for node in nodes):
+            raise ValueError("@ takes a matrix with n_rows, then features made of (batch, feature) nodes")
+        if self.n_columns != features.n_columns or any(block.numel() % self.n_rows for block in self.blocks):
+            raise ShapeError(
+                f"expected a weight of {self.n_rows} x {features.n_columns} entries, got blocks of "
+                f"{[block.numel() for block in self.blocks]}"
+            )
+        operands: dict[Node, int] = {}
+        blocks = tuple(block._lowered(operands).operands for block in features.blocks)
+        weights = tuple(block._lowered(operands) for block in self.blocks)
+        (value,) = apply("product", [node._operand() for node in operands], self.n_rows, weights, blocks)
+        return self._result(value, (nodes[0]._stems[0], "output"))

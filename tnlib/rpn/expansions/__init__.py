@@ -1,0 +1,1 @@
+"""The expansions. ``tnlib.rpn`` exports them."""

@@ -1,0 +1,173 @@
+"""Linear, periodic and local expansions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.embeddings import harmonics
+from tnlib.errors import ShapeError
+from tnlib.kernels.modes import can_inspect
+from tnlib.models.sizes import positive
+from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
+from tnlib.rpn.parts import check_positive
+
+MOST_TERMS = 10_000
+
+
+def check_in_range(expansion: Expansion, x: Tensor, largest_term: Tensor) -> None:
+    """Raise if an expansion overflowed. NaN in the input is passed on."""
+    if can_inspect(x) and not math.isfinite(largest_term.detach().sum()):
+        overflowed = ~largest_term.isfinite() & x.isfinite()
+        if overflowed.any():
+            raise OverflowError(
+                f"{expansion} overflows {x.dtype} at x = {x[overflowed][0].item():.4g}; scale the "
+                "input, for example with preprocess='tanh'"
+            )
+
+
+class IdentityExpansion(Expansion):
+    """``x`` itself."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        return x
+
+
+class ReciprocalExpansion(Expansion):
+    """``1 / x``, with ``|x|`` raised to at least 1e-6. Zero counts as positive."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        return torch.where(x < 0, x.clamp(max=-1e-6), x.clamp(min=1e-6)).reciprocal()
+
+
+class LinearExpansion(Expansion):
+    """``c * x``, or ``c * x @ matrix`` for a fixed ``(m, D)`` matrix, which is saved."""
+
+    matrix: Tensor | None
+
+    def __init__(self, c: float = 1.0, matrix: Tensor | Sequence[Sequence[float]] | None = None, **steps: Any) -> None:
+        super().__init__(**steps)
+        self.c = c
+        own = None if matrix is None else torch.as_tensor(matrix).detach() * 1.0
+        if own is not None and own.ndim != 2:
+            raise ShapeError(f"expected a matrix of shape (m, D), got {tuple(own.shape)}")
+        self.register_buffer("matrix", own)
+
+    def structure(self, m: int) -> Structure:
+        if self.matrix is not None and len(self.matrix) != m:
+            raise ShapeError(f"expected a matrix with {m} rows, got {tuple(self.matrix.shape)}")
+        return Structure.dense(m if self.matrix is None else self.matrix.shape[1])
+
+    def expand(self, x: Tensor) -> Tensor:
+        return self.c * (x if self.matrix is None else x @ self.matrix.to(x.dtype))
+
+
+class FourierExpansion(Expansion):
+    """``cos(2πkx/P)`` of all inputs, then ``sin(2πkx/P)``, for ``k`` from 1 to ``N``."""
+
+    def __init__(self, P: float = 10, N: int = 5, **steps: Any) -> None:
+        super().__init__(**steps)
+        check_positive(P=P)
+        self.P, self.N = P, positive("N", N, MOST_TERMS)
+
+    def expand(self, x: Tensor) -> Tensor:
+        return torch.cat(harmonics(x, self.N, self.P), 1)
+
+
+class TrigonometricExpansion(Expansion):
+    """``sin`` of all inputs, then ``cos``, then ``tan``."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        return torch.cat([x.sin(), x.cos(), x.tan()], 1)
+
+
+class HyperbolicExpansion(Expansion):
+    """``sinh`` of all inputs, then ``cosh``, then ``tanh``."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        cosh = x.cosh()
+        check_in_range(self, x, cosh)
+        return torch.cat([x.sinh(), cosh, x.tanh()], 1)
+
+
+class ArcTrigonometricExpansion(Expansion):
+    """``asin(0.99u)``, ``acos(0.99u)`` and ``atan(u)`` of ``u = sigmoid(x)``."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        u = x.sigmoid()
+        arcsine = (0.99 * u).asin()
+        return torch.cat([arcsine, math.pi / 2 - arcsine, u.atan()], 1)
+
+
+class ArcHyperbolicExpansion(Expansion):
+    """``asinh(u)``, ``acosh(u + 1.01)`` and ``atanh(0.99u)`` of ``u = sigmoid(x)``."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        u = x.sigmoid()
+        return torch.cat([u.asinh(), (u + 1.01).acosh(), (0.99 * u).atanh()], 1)
+
+
+def _checked_range(name: str, interval: Sequence[float]) -> tuple[float, float]:
+    if len(interval) != 2 or not interval[0] < interval[1]:
+        raise ValueError(f"{name} must be (low, high) with low below high, got {interval}")
+    return interval[0], interval[1]
+
+
+class BSplineExpansion(Expansion):
+    """The ``t + d`` B-splines of degree ``d`` on ``t`` equal cells, for one input after another.
+
+    The knots go on for ``d`` cells beyond ``grid_range``. Outside them, all features are zero.
+    """
+
+    def __init__(self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Any) -> None:
+        super().__init__(**steps)
+        self.grid_range = _checked_range("grid_range", grid_range)
+        self.t, self.d = positive("t", t, MOST_TERMS), d if d == 0 else positive("d", d, MOST_ORDER)
+
+    def expand(self, x: Tensor) -> Tensor:
+        (low, high), d, count = self.grid_range, self.d, self.t + self.d
+        position = ((x - low) * (self.t / (high - low)) + d).clamp(-1, count + d)
+        cell = position.detach().floor()
+        offset = position - cell
+        # Only the d + 1 splines that end in cells from this one on are not zero: de Boor's rule.
+        values = [offset * 0 + 1]
+        for k in range(1, d + 1):
+            rising = [(offset + (k - 1 - j)) * value / k for j, value in enumerate(values)]
+            falling = [value - part for value, part in zip(values, rising, strict=True)]
+            values = [falling[0], *map(torch.add, rising, falling[1:]), rising[-1]]
+        splines = cell.nan_to_num(float(d)).long().unsqueeze(2) + torch.arange(-d, 1, device=x.device)
+        inside = (splines >= 0) & (splines < count)
+        blank = x.new_zeros(*x.shape, count)
+        return blank.scatter_add(2, splines.clamp(0, count - 1), torch.stack(values, 2) * inside).flatten(1)
+
+
+class _RadialExpansion(Expansion):
+    def __init__(
+        self, base_range: Sequence[float] = (-1, 1), num_interval: int = 10, epsilon: float = 1.0, **steps: Any
+    ) -> None:
+        super().__init__(**steps)
+        check_positive(epsilon=epsilon)
+        self.base_range, self.epsilon = _checked_range("base_range", base_range), epsilon
+        self.num_interval = positive("num_interval", num_interval, MOST_TERMS)
+
+    def _squares(self, x: Tensor) -> Tensor:
+        low, high = [end * self.epsilon for end in self.base_range]
+        centres = torch.linspace(low, high, self.num_interval, dtype=x.dtype, device=x.device)
+        distances = (x * self.epsilon).unsqueeze(2) - centres
+        return (distances * distances).flatten(1)
+
+
+class GaussianRBFExpansion(_RadialExpansion):
+    """``exp(-ε²(x - c)²)`` at ``num_interval`` centres across ``base_range``, input by input."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        return self._squares(x).neg_().exp_()
+
+
+class InverseQuadraticRBFExpansion(_RadialExpansion):
+    """``1 / (1 + ε²(x - c)²)`` at ``num_interval`` centres across ``base_range``, input by input."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        return self._squares(x).add_(1).reciprocal_()

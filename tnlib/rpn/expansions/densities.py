@@ -1,0 +1,106 @@
+"""Logarithms of fixed probability densities: the first of all inputs, then the second, and so on.
+
+Densities on the positive numbers are taken of ``u = 0.99 * sigmoid(x) + 0.001``.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.rpn.expansions.base import Expansion
+
+
+def log_normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
+    return (x - mean).square() * (-0.5 / std**2) - math.log(std * math.sqrt(2 * math.pi))
+
+
+def _log_cauchy(x: Tensor, location: float, scale: float) -> Tensor:
+    return math.log(scale / math.pi) - ((x - location).square() + scale**2).log()
+
+
+def _log_laplace(x: Tensor, location: float, scale: float) -> Tensor:
+    return (x - location).abs() * (-1 / scale) - math.log(2 * scale)
+
+
+def _log_gamma(u: Tensor, shape: float, rate: float) -> Tensor:
+    linear = u * -rate + (shape * math.log(rate) - math.lgamma(shape))
+    return linear if shape == 1 else linear.add(u.log(), alpha=shape - 1)
+
+
+def _squashed(x: Tensor) -> Tensor:
+    return 0.99 * x.sigmoid() + 0.001
+
+
+class _Densities(Expansion):
+    """``naive=True`` keeps only the first of the settings."""
+
+    density: Callable[..., Tensor]
+    settings: tuple[tuple[float, float], ...]
+
+    def __init__(self, naive: bool = False, **steps: Any) -> None:
+        super().__init__(**steps)
+        self.naive = naive
+
+    def _argument(self, x: Tensor) -> Tensor:
+        return _squashed(x) if type(self).density is _log_gamma else x
+
+    def expand(self, x: Tensor) -> Tensor:
+        argument, settings = self._argument(x), self.settings[: 1 if self.naive else None]
+        return torch.cat([type(self).density(argument, *setting) for setting in settings], 1)
+
+
+class NormalExpansion(_Densities):
+    """Normal densities with means 0, 1 and -1, at deviation 1 and then 0.1."""
+
+    density = log_normal
+    settings = ((0, 1), (1, 1), (-1, 1), (0, 0.1), (1, 0.1), (-1, 0.1))
+
+
+class CauchyExpansion(_Densities):
+    """Cauchy densities at 0, 1 and -1, each with the scales 1 and 0.5."""
+
+    density = _log_cauchy
+    settings = ((0, 1), (0, 0.5), (1, 1), (1, 0.5), (-1, 1), (-1, 0.5))
+
+
+class LaplaceExpansion(_Densities):
+    """Laplace densities at 0, 1 and -1, each with the scales 1 and 2."""
+
+    density = _log_laplace
+    settings = ((0, 1), (0, 2), (1, 1), (1, 2), (-1, 1), (-1, 2))
+
+
+class GammaExpansion(_Densities):
+    """Gamma densities of ``u`` with the shapes 0.5, 1 and 2, each with the rates 1 and 2."""
+
+    density = _log_gamma
+    settings = ((0.5, 1), (0.5, 2), (1, 1), (1, 2), (2, 1), (2, 2))
+
+
+class ExponentialExpansion(_Densities):
+    """Exponential densities of ``u`` with the rates 0.5, 0.75, 1, 2, 3 and 5."""
+
+    density = _log_gamma
+    settings = ((1, 0.5), (1, 0.75), (1, 1), (1, 2), (1, 3), (1, 5))
+
+
+class Chi2Expansion(_Densities):
+    """Chi-squared densities of ``sigmoid(x) + 0.001`` with 1 and 2 degrees of freedom."""
+
+    density = _log_gamma
+    settings = ((0.5, 0.5), (1, 0.5))
+
+    def _argument(self, x: Tensor) -> Tensor:
+        return x.sigmoid() + 0.001
+
+
+class HybridProbabilisticExpansion(Expansion):
+    """The standard normal, Cauchy, chi-squared, gamma(0.5), Laplace and exponential densities."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        u = _squashed(x)
+        terms = [log_normal(x), _log_cauchy(x, 0, 1), _log_gamma(u, 0.5, 0.5), _log_gamma(u, 0.5, 1)]
+        return torch.cat([*terms, _log_laplace(x, 0, 1), _log_gamma(u, 1, 1)], 1)

@@ -1,0 +1,148 @@
+"""Polynomial families: degrees 1 to ``d`` of the first input, then of the second, and so on."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnlib.models.sizes import positive
+from tnlib.rpn.expansions.base import Expansion, by_feature
+from tnlib.rpn.expansions.basic import MOST_TERMS, check_in_range
+
+
+class Recurrence(NamedTuple):
+    """``P[k] = (a*x + b) * P[k-1] + (c + e*x²) * P[k-2]``."""
+
+    a: float
+    b: float
+    c: float
+    e: float = 0.0
+
+
+def _line(x: Tensor, slope: float, offset: float) -> Tensor | float:
+    if not slope:
+        return offset
+    scaled = x if slope == 1 else slope * x
+    return scaled + offset if offset else scaled
+
+
+class PolynomialExpansion(Expansion):
+    """A family with a three-term recurrence.
+
+    Attributes:
+        start: ``P[0]``, and the slope and offset of ``P[1]``.
+    """
+
+    start: tuple[float, float, float] = (1, 1, 0)
+
+    def __init__(self, d: int = 2, **steps: Any) -> None:
+        super().__init__(**steps)
+        self.d = positive("d", d, MOST_TERMS)
+
+    def recurrence(self, k: int) -> Recurrence:
+        raise NotImplementedError
+
+    def expand(self, x: Tensor) -> Tensor:
+        terms: list[Any] = [self.start[0], self.start[1] * x + self.start[2]]
+        for k in range(2, self.d + 1):
+            a, b, c, e = self.recurrence(k)
+            older = c * terms[-2] if not e else _line(x * x, e, c) * terms[-2]
+            terms.append(torch.add(_line(x, a, b) * terms[-1], older))
+        check_in_range(self, x, terms[-1])
+        return by_feature(terms[1:])
+
+
+class ChebyshevExpansion(PolynomialExpansion):
+    """Chebyshev polynomials of the first kind."""
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(2, 0, -1)
+
+
+class HermiteExpansion(PolynomialExpansion):
+    """The probabilists' Hermite polynomials."""
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(1, 0, 1 - k)
+
+
+class LegendreExpansion(PolynomialExpansion):
+    """Legendre polynomials."""
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence((2 * k - 1) / k, 0, (1 - k) / k)
+
+
+class LaguerreExpansion(PolynomialExpansion):
+    """Generalized Laguerre polynomials."""
+
+    def __init__(self, d: int = 2, alpha: float = 1.0, **steps: Any) -> None:
+        super().__init__(d, **steps)
+        self.alpha, self.start = alpha, (1, -1, 1 + alpha)
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(-1 / k, (2 * k - 1 + self.alpha) / k, (1 - k - self.alpha) / k)
+
+
+class GegenbauerExpansion(PolynomialExpansion):
+    """Gegenbauer polynomials."""
+
+    def __init__(self, d: int = 2, alpha: float = 1.0, **steps: Any) -> None:
+        super().__init__(d, **steps)
+        self.alpha, self.start = alpha, (1, 2 * alpha, 0)
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(2 * (k - 1 + self.alpha) / k, 0, (2 - k - 2 * self.alpha) / k)
+
+
+class JacobiExpansion(PolynomialExpansion):
+    """Jacobi polynomials."""
+
+    def __init__(self, d: int = 2, alpha: float = 1.0, beta: float = 1.0, **steps: Any) -> None:
+        super().__init__(d, **steps)
+        if not min(alpha, beta) > -1:
+            raise ValueError(f"alpha and beta must be above -1, got {alpha} and {beta}")
+        self.alpha, self.beta = alpha, beta
+        self.start = (1, (alpha + beta + 2) / 2, (alpha - beta) / 2)
+
+    def recurrence(self, k: int) -> Recurrence:
+        alpha, beta, n = self.alpha, self.beta, 2 * k + self.alpha + self.beta
+        terms = (
+            (n - 1) * n * (n - 2),
+            (n - 1) * (alpha**2 - beta**2),
+            -2 * (k + alpha - 1) * (k + beta - 1) * n,
+        )
+        return Recurrence(*[term / (2 * k * (n - k) * (n - 2)) for term in terms])
+
+
+class BesselExpansion(PolynomialExpansion):
+    """Bessel polynomials."""
+
+    start = (1, 1, 1)
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(2 * k - 1, 0, 1)
+
+
+class ReverseBesselExpansion(PolynomialExpansion):
+    """Reverse Bessel polynomials."""
+
+    start = (1, 1, 1)
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(0, 2 * k - 1, 0, 1)
+
+
+class FibonacciExpansion(PolynomialExpansion):
+    """Fibonacci polynomials: ``1, x, x² + 1, ...``."""
+
+    start = (0, 0, 1)
+
+    def recurrence(self, k: int) -> Recurrence:
+        return Recurrence(1, 0, 1)
+
+
+class LucasExpansion(FibonacciExpansion):
+    """Lucas polynomials: ``x, x² + 2, ...``."""
+
+    start = (2, 1, 0)

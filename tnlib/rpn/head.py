@@ -1,0 +1,204 @@
+"""The RPN head."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
+from tnlib.graph.node import Device
+from tnlib.graph.replay import in_parts
+from tnlib.models.sizes import positive
+from tnlib.planning.plan import readable_bytes
+from tnlib.rpn.expansions.base import Expansion
+from tnlib.rpn.expansions.basic import IdentityExpansion
+from tnlib.rpn.normalization import of_normalized
+from tnlib.rpn.processing import Processing, Steps
+from tnlib.rpn.reconciliations.base import Factor, Reconciliation, initial_values
+from tnlib.rpn.reconciliations.basic import IdentityReconciliation
+from tnlib.rpn.remainders import Remainder, ZeroRemainder
+
+_MOST_CHANNELS = 1024
+
+
+class RPNHead(TensorNetwork):
+    """``<expansion(x), reconciliation(w)> + remainder(x)``, from ``(*batch, m)`` to ``(*batch, n)``.
+
+    The expansion and the weight declare their factors as nodes, and the planner contracts those.
+    ``explain()`` shows how.
+
+    Args:
+        m: The number of inputs.
+        n: The number of outputs.
+        expansion: By default, ``x`` itself.
+        reconciliation: By default, a full weight.
+        remainder: By default, zero.
+        channels: The number of weights. Their outputs are averaged.
+        bias: Whether to add a learnt bias.
+        preprocess: Steps before everything else: a module, a list, or one of ``"layer_norm"``,
+            ``"batch_norm"``, ``"dropout"``, ``"relu"``, ``"gelu"``, ``"silu"``, ``"tanh"``,
+            ``"sigmoid"``, ``"softmax"`` and other activations.
+        postprocess: Steps after everything else.
+        memory_budget: The most bytes for one tensor. A larger batch runs in parts, and what
+            cannot be divided raises ``MemoryError`` before it allocates.
+        device: Where to put the parameters.
+        dtype: Their dtype.
+
+    Example:
+        >>> from tnlib.rpn import DualLPHMReconciliation, TaylorExpansion
+        >>> head = RPNHead(784, 64, TaylorExpansion(d=2), DualLPHMReconciliation(p=8, q=784, r=5))
+        >>> head(torch.rand(32, 784)).shape
+        torch.Size([32, 64])
+    """
+
+    suggested_batch_size = 64
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        expansion: Expansion | None = None,
+        reconciliation: Reconciliation | None = None,
+        remainder: Remainder | None = None,
+        channels: int = 1,
+        *,
+        bias: bool = False,
+        preprocess: Steps = None,
+        postprocess: Steps = None,
+        memory_budget: int = 10**9,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.m, self.n, self.channels = positive("m", m), positive("n", n), positive("channels", channels, _MOST_CHANNELS)
+        self.memory_budget = positive("memory_budget", memory_budget)
+        self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
+        self.expansion = _part("expansion", expansion, Expansion, IdentityExpansion)
+        self.reconciliation = _part("reconciliation", reconciliation, Reconciliation, IdentityReconciliation)
+        self.remainder = _part("remainder", remainder, Remainder, ZeroRemainder)
+
+        raw = self.expansion.structure(m)
+        self._normalizes = self.expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
+        self._features = raw if self._normalizes else self.expansion.finished_structure(m)
+        factors = self.reconciliation.factors_for(n, self._features)
+        self._check_budget(factors, dtype)
+        self.expansion.bind(m)
+        self.remainder.bind(m, n)
+        self.preprocess.bind(m)
+        self.postprocess.bind(n)
+        self._channels = [self._add_weight(factors, channel) for channel in range(channels)]
+        for i, size in enumerate(self._features.sizes):
+            Node((1, size), ("batch", "feature"), f"factor_{i}", self, data=True)
+        self.pack()
+        self.bias = nn.Parameter(torch.zeros(n)) if bias else None
+        self.to(device=device, dtype=dtype)
+
+    def _check_budget(self, factors: dict[str, Factor], dtype: torch.dtype | None) -> None:
+        counts = [*self._features.sizes, *[math.prod(f.shape) for f in factors.values()]]
+        needed = max(counts) * (dtype or torch.get_default_dtype()).itemsize
+        if needed > self.memory_budget:
+            raise MemoryError(self._over_budget(readable_bytes(needed)))
+
+    def _over_budget(self, needed: str) -> str:
+        return (
+            f"{self.expansion} with {self.reconciliation}, from {self.m} inputs to "
+            f"{self._features.size:,} features, needs a tensor of {needed}, but memory_budget is "
+            f"{readable_bytes(self.memory_budget)}. Use TensorTrainReconciliation, lower the order, "
+            "postprocess the expansion with 'layer_norm' alone, or raise memory_budget"
+        )
+
+    def _add_weight(self, factors: dict[str, Factor], channel: int) -> dict[str, Node]:
+        nodes, dangling = {}, {}  # type: ignore[var-annotated]
+        for name, values in initial_values(factors, self._features.size).items():
+            kind, axes = ParamNode if factors[name].trainable else Node, list(factors[name].axes)
+            nodes[name] = node = kind(None, axes, f"{name}_({channel})", self, tensor=values)
+            for axis in axes:
+                if dangling.setdefault(axis, node) is not node:
+                    dangling[axis][axis] ^ node[axis]
+        return nodes
+
+    @property
+    def suggested_lr(self) -> float:
+        return self.reconciliation.suggested_lr
+
+    def factor_nodes(self, channel: int = 0) -> dict[str, Node]:
+        """Return the nodes of one channel's weight, under the reconciliation's names for them."""
+        return dict(self._channels[channel])
+
+    def weight(self, channel: int = 0) -> Factorized:
+        """Return one channel's weight, without forming it."""
+        return self.reconciliation.weight(self._channels[channel], self.n, self._features)
+
+    def to_dense(self, channel: int = 0) -> Tensor:
+        """Form one channel's ``(n, D)`` weight."""
+        needed = self.n * self._features.size * self._like().element_size()
+        if needed > self.memory_budget:
+            raise MemoryError(self._over_budget(readable_bytes(needed)))
+        return self.weight(channel).to_dense()._values()
+
+    def _like(self) -> Tensor:
+        return next(iter(self._channels[0].values()))._like()
+
+    def prunable_bonds(self) -> list[Edge]:
+        """Return the ranks of the weight."""
+        return self.bonds() if self.reconciliation.is_prunable else []
+
+    def contract(self) -> Node:  # type: ignore[override]
+        """Return the mean over the channels of the weight times the features."""
+        data = list(self._data_nodes.values())
+        features = Factorized([Block([data[i] for i in block]) for block in self._features.blocks])
+        first, *others = [self.weight(channel) @ features for channel in range(self.channels)]
+        return sum(others, first) / self.channels if others else first
+
+    def _example(self) -> list[Tensor]:
+        return [self._like().new_zeros(1, size) for size in self._features.sizes]
+
+    def _product(self, x: Tensor) -> Tensor:
+        if not self._normalizes:
+            return self._replay("contract", self.expansion.finished_factors(x))
+        factors = self.expansion.factors(self.expansion.preprocess(x) if self.expansion.preprocess else x)
+        return of_normalized(lambda padded: self._replay("contract", padded), factors, self._features)
+
+    def _product_within_budget(self, x: Tensor) -> Tensor:
+        per_sample = max(self._features.sizes) * x.element_size()
+        if per_sample * x.shape[0] <= self.memory_budget:
+            return self._product(x)
+        mixes = any(isinstance(m, nn.BatchNorm1d) and m.training for m in self.expansion.modules())
+        if mixes or per_sample > self.memory_budget:
+            raise MemoryError(self._over_budget(readable_bytes(per_sample * x.shape[0])))
+        return in_parts(self._product, [x], self.memory_budget // per_sample)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if not isinstance(x, Tensor):
+            raise TypeError(f"expected a torch.Tensor, got {type(x).__name__}")
+        if x.shape[-1:] != (self.m,):
+            raise ShapeError(f"expected input of shape (*batch, {self.m}), got {tuple(x.shape)}")
+        batch, x = x.shape[:-1], inputs.cast(x, self._like().dtype)
+        x = x if len(batch) == 1 else x.reshape(math.prod(batch), self.m)
+        x = self.preprocess(x) if self.preprocess else x
+        y = self._product_within_budget(x)
+        y = y if self.bias is None else y + self.bias
+        y = y if isinstance(self.remainder, ZeroRemainder) else y + self.remainder(x)
+        y = (self.postprocess(y) if self.postprocess else y).contiguous()
+        return y if len(batch) == 1 else y.view(*batch, self.n)
+
+    def config(self) -> dict[str, Any]:
+        """Return the constructor arguments of a head that this one's state dict loads into."""
+        names = ("m", "n", "expansion", "reconciliation", "remainder", "channels", "memory_budget")
+        steps = {name: getattr(self, name).arguments() for name in ("preprocess", "postprocess")}
+        return {**{name: getattr(self, name) for name in names}, "bias": self.bias is not None, **steps}
+
+    def __repr__(self) -> str:
+        count = sum(parameter.numel() for parameter in self.parameters())
+        parts = [self.expansion, self.reconciliation, *[self.remainder] * (not isinstance(self.remainder, ZeroRemainder))]
+        steps = [f"{name}={steps}" for name, steps in self.config().items() if name.endswith("process") and steps]
+        lines = [f"{self.m} -> {self._features.size:,} features -> {self.n}, parameters={count:,}", *parts, *steps]
+        return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
+
+
+def _part(name: str, given: Any, kind: type, default: type) -> Any:
+    if given is not None and not isinstance(given, kind):
+        raise TypeError(f"{name} must be an instance of a subclass of {kind.__name__}, got {given!r}")
+    return (default() if given is None else given).claimed()

@@ -1,0 +1,82 @@
+"""Layers of several heads, and models of several layers."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+from operator import add, mul
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.errors import ShapeError
+from tnlib.graph.network import Explanation
+from tnlib.rpn.head import RPNHead
+
+_FUSIONS = ("mean", "sum", "product", "concat", "learned")
+
+
+def _modules(name: str, given: Sequence[Any], kinds: tuple[type, ...]) -> nn.ModuleList:
+    if not isinstance(given, list | tuple | nn.ModuleList) or not given or not all(isinstance(m, kinds) for m in given):
+        raise TypeError(f"{name} must be a list of one or more {kinds[0].__name__}, got {given!r}")
+    return nn.ModuleList(given)
+
+
+class RPNLayer(nn.Module):
+    """Heads that take the same input.
+
+    Args:
+        heads: The heads. Their weights stay as they are.
+        fusion: How their outputs are joined: ``"mean"``, ``"sum"``, ``"product"``, ``"concat"``, or
+            ``"learned"`` for a weighted sum that starts as the mean.
+    """
+
+    def __init__(self, heads: Sequence[RPNHead], fusion: str = "mean") -> None:
+        super().__init__()
+        if fusion not in _FUSIONS:
+            raise ValueError(f"fusion must be one of {_FUSIONS}, got {fusion!r}")
+        self.heads, self.fusion = _modules("heads", heads, (RPNHead,)), fusion
+        if len(set(heads)) < len(heads):
+            raise ValueError("the same head occurs twice; build a new one for each place")
+        sizes = [(head.m, head.n) for head in heads]
+        if len({size[0] if fusion == "concat" else size for size in sizes}) > 1:
+            raise ShapeError(f"heads of the sizes {sizes} cannot be joined by {fusion!r}")
+        self.m, self.n = heads[0].m, sum(head.n for head in heads) if fusion == "concat" else heads[0].n
+        if fusion == "learned":
+            self.head_weights = nn.Parameter(heads[0]._like().new_full((len(heads),), 1 / len(heads)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = [head(x) for head in self.heads]
+        if self.fusion == "learned":
+            return (torch.stack(outputs, -1) * self.head_weights).sum(-1)
+        if len(outputs) == 1:
+            return outputs[0]
+        if self.fusion == "concat":
+            return torch.cat(outputs, -1)
+        total = reduce(mul if self.fusion == "product" else add, outputs)
+        return total / len(outputs) if self.fusion == "mean" else total
+
+    def extra_repr(self) -> str:
+        return f"fusion={self.fusion!r}" if len(self.heads) > 1 else ""
+
+
+class RPN(nn.Module):
+    """Layers, one after another. A head may stand for a layer of its own."""
+
+    def __init__(self, layers: Sequence[RPNLayer | RPNHead]) -> None:
+        super().__init__()
+        given = _modules("layers", layers, (RPNLayer, RPNHead))
+        self.layers: Any = nn.ModuleList([RPNLayer([it]) if isinstance(it, RPNHead) else it for it in given])
+        for number, (a, b) in enumerate(pairwise(self.layers)):
+            if a.n != b.m:
+                raise ShapeError(f"layer {number} has {a.n} outputs, but the next takes {b.m} inputs")
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def explain(self, batch_size: int = 64) -> str:
+        """Describe the plan of each head."""
+        heads = [(name, m) for name, m in self.named_modules() if isinstance(m, RPNHead)]
+        return Explanation("\n\n".join(f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads))

@@ -1,0 +1,47 @@
+"""Familiar models, written as RPNs."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+from itertools import pairwise
+
+from tnlib.rpn.expansions.basic import BSplineExpansion, GaussianRBFExpansion, IdentityExpansion, InverseQuadraticRBFExpansion
+from tnlib.rpn.head import RPNHead
+from tnlib.rpn.layers import RPN
+from tnlib.rpn.processing import Steps
+from tnlib.rpn.remainders import LinearRemainder
+
+_KERNELS = {"linear": IdentityExpansion, "gaussian": GaussianRBFExpansion, "inverse_quadratic": InverseQuadraticRBFExpansion}
+
+
+def _sizes(dims: Sequence[int]) -> list[tuple[int, int]]:
+    if len(dims) < 2:
+        raise ValueError(f"dims must hold at least the numbers of inputs and outputs, got {dims}")
+    return list(pairwise(dims))
+
+
+def mlp(dims: Sequence[int], activation: Steps = "relu") -> RPN:
+    """Return a multilayer perceptron with these widths. The last layer has no activation."""
+    *hidden, last = _sizes(dims)
+    heads = [RPNHead(m, n, bias=True, postprocess=copy.deepcopy(activation)) for m, n in hidden]
+    return RPN([*heads, RPNHead(*last, bias=True)])
+
+
+def kan(dims: Sequence[int], grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3) -> RPN:
+    """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU."""
+    splines, base = BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
+    return RPN([RPNHead(m, n, splines, remainder=base) for m, n in _sizes(dims)])
+
+
+def kernel_machine(m: int, n: int, kernel: str = "gaussian", **options: Any) -> RPN:
+    """Return a linear model on the features of a kernel.
+
+    Args:
+        m: The number of inputs.
+        n: The number of outputs.
+        kernel: ``"linear"``, ``"gaussian"`` or ``"inverse_quadratic"``.
+        options: Passed to that expansion.
+    """
+    if kernel not in _KERNELS:
+        raise ValueError(f"kernel must be one of {list(_KERNELS)}, got {kernel!r}")
+    return RPN([RPNHead(m, n, _KERNELS[kernel](**options), bias=True)])

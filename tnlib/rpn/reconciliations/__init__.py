@@ -1,0 +1,1 @@
+"""The reconciliations. ``tnlib.rpn`` exports them."""
