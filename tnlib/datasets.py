@@ -65,7 +65,9 @@ def _digits() -> Data:
     images, labels = load_digits(return_X_y=True)
     x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels, dtype=torch.int64)
     held = torch.arange(len(x)) % 5 == 0
-    return Data("digits", Split(x[~held], y[~held]), Split(x[held], y[held]), (8, 8), tuple("0123456789"))
+    return Data(
+        "digits", Split(x[~held], y[~held]), Split(x[held], y[held]), (8, 8), tuple("0123456789")
+    )
 
 
 def _torchvision(name: str, root: Path, train: bool) -> Any:

@@ -85,7 +85,9 @@ def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
     _check_tensor(data)
     waves = harmonics(data, _check_size("dim", dim) // 2, 1.0)[: dim - 1]
-    return _components([torch.ones_like(data * 1.0), *[math.sqrt(2) * wave for wave in waves]], axis)
+    return _components(
+        [torch.ones_like(data * 1.0), *[math.sqrt(2) * wave for wave in waves]], axis
+    )
 
 
 def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tensor:
@@ -98,8 +100,12 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
     """
     _check_tensor(data)
     _check_range(data, 1, "discretize")
-    scales = [float(_check_size("base", base)) ** (i + 1) for i in range(_check_size("level", level))]
-    digits = [(data * scale).floor().remainder(base).masked_fill(data >= 1, base - 1) for scale in scales]
+    scales = [
+        float(_check_size("base", base)) ** (i + 1) for i in range(_check_size("level", level))
+    ]
+    digits = [
+        (data * scale).floor().remainder(base).masked_fill(data >= 1, base - 1) for scale in scales
+    ]
     return _components(digits, axis)
 
 

@@ -11,8 +11,18 @@ from tnlib.checkpoint import architecture, files
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
+from tnlib.models import MPOLinear
 
 TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
+_BAD_CONTENT = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def _blank(description: Any) -> nn.Module:
@@ -33,6 +43,8 @@ def model_header(model: nn.Module) -> dict[str, Any]:
         header["reason"] = str(error)
     except (RuntimeError, ValueError, LookupError):
         header["reason"] = "parts that were changed after it was built"
+    layers = [(name, m) for name, m in model.named_modules() if name and type(m) is MPOLinear]
+    header["tensorized"] = {name: layer.config() for name, layer in layers}
     header["frozen"] = [name for name, p in model.named_parameters() if not p.requires_grad]
     return header
 
@@ -52,24 +64,42 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
     Args:
         path: A file from ``save``, or a checkpoint of ``fit``.
         device: Where to put the model. By default the CPU, or wherever ``into`` is.
-        into: A module to fill, built with the original arguments. Pruned bonds are resized.
-            If the file does not fit, it stays unchanged.
+        into: A module to fill, built with the original arguments. Pruned bonds are resized,
+            and linear layers that were tensorized are replaced. If the file does not fit, it stays unchanged.
     """
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
     state = {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
-    model = _rebuilt(path, header, state) if into is None else fill(path, into, state)
+    model = (
+        _rebuilt(path, header, state)
+        if into is None
+        else fill(path, into, state, header.get("tensorized"))
+    )
     return (model if target is None else model.to(target)).eval()
 
 
-def fill(path: PathLike, model: nn.Module, state: Mapping[str, Tensor]) -> nn.Module:
-    """Load a state dict whole or not at all."""
-    try:
-        copy.deepcopy(model).load_state_dict(state)
-    except RuntimeError as error:
-        raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
-    model.load_state_dict(state)
+def fill(
+    path: PathLike, model: nn.Module, state: Mapping[str, Tensor], tensorized: Any = None
+) -> nn.Module:
+    """Load a state dict whole or not at all, by trying it on a copy first."""
+    for target in (copy.deepcopy(model), model):
+        try:
+            for name, config in (tensorized or {}).items():
+                _tensorize_layer(target, name, config)
+            target.load_state_dict(state)
+        except _BAD_CONTENT as error:
+            raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
     return model
+
+
+def _tensorize_layer(model: nn.Module, name: str, config: dict[str, Any]) -> None:
+    layer = model.get_submodule(name)
+    if isinstance(layer, nn.Linear) and layer.weight.shape == (
+        config["out_features"],
+        config["in_features"],
+    ):
+        like = {"device": layer.weight.device, "dtype": layer.weight.dtype}
+        model.set_submodule(name, MPOLinear(**(config | like | {"rank": 1})))
 
 
 def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
@@ -84,7 +114,7 @@ def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -
         model.load_state_dict(state, assign=True)
         for name in header["frozen"]:
             model.get_parameter(name).requires_grad_(False)
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except _BAD_CONTENT as error:
         raise CheckpointError(f"{path} describes no valid model: {_one_line(error)}") from error
     return model
 

@@ -27,7 +27,11 @@ def _classes() -> dict[str, type[nn.Module]]:
     found = {f"nn.{name}": getattr(nn, name) for name in _TORCH_CLASSES.split()}
     for package in (embeddings, models, rpn):
         for name, kind in vars(package).items():
-            if inspect.isclass(kind) and issubclass(kind, nn.Module) and kind.__module__.startswith("tnlib."):
+            if (
+                inspect.isclass(kind)
+                and issubclass(kind, nn.Module)
+                and kind.__module__.startswith("tnlib.")
+            ):
                 found[f"{package.__name__.removeprefix('tnlib.')}.{name}"] = kind
     return found
 

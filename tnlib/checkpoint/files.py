@@ -52,8 +52,14 @@ def write(path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor])
             raise TypeError(f"only tensors can be saved, and {name!r} is a {type(tensor).__name__}")
         own = tensor.detach().resolve_conj().cpu().clone(memory_format=torch.contiguous_format)
         stored[name] = torch.view_as_real(own) if own.is_complex() else own
-    text = json.dumps({**header, "complex": [name for name, t in tensors.items() if t.is_complex()]})
-    metadata = {"tnlib_format": str(FORMAT_VERSION), "header": text, "crc32": _checksum(text, stored)}
+    text = json.dumps(
+        {**header, "complex": [name for name, t in tensors.items() if t.is_complex()]}
+    )
+    metadata = {
+        "tnlib_format": str(FORMAT_VERSION),
+        "header": text,
+        "crc32": _checksum(text, stored),
+    }
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
 
@@ -76,7 +82,9 @@ def read(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
     header = json.loads(metadata["header"])
-    return header, tensors | {name: torch.view_as_complex(tensors[name]) for name in header["complex"]}
+    return header, tensors | {
+        name: torch.view_as_complex(tensors[name]) for name in header["complex"]
+    }
 
 
 def _check_version(path: PathLike, version: str | None) -> None:

@@ -28,7 +28,9 @@ class Axis:
     def name(self, name: str) -> None:
         (name,) = checked_stems([name], 1)
         if is_batch(name) != self.is_batch():
-            raise ValueError(f"renaming {self.name!r} to {name!r} would change its being a batch axis")
+            raise ValueError(
+                f"renaming {self.name!r} to {name!r} would change its being a batch axis"
+            )
         stems = self.node._stems
         self.node._stems = (*stems[: self.num], name, *stems[self.num + 1 :])
         if not self.node.is_resultant():

@@ -54,7 +54,9 @@ class Described:
             names = numbered(self._stems)
             if axis not in names:
                 problem = "several axes" if axis in self._stems else "no axis"
-                raise IndexError(f"node {self._name!r} has {problem} {axis!r}; its axes are {names}")
+                raise IndexError(
+                    f"node {self._name!r} has {problem} {axis!r}; its axes are {names}"
+                )
             return names.index(axis)
         num = axis.num if isinstance(axis, Axis) else axis
         if not -self.rank <= num < self.rank:

@@ -184,7 +184,7 @@ def connect(edge1: Edge, edge2: Edge) -> Edge:
         raise ValueError(f"edges of stacks connect only if their members do: {edge1} and {edge2}")
     if active := recorder():
         active.remember(first, second)
-    elif not first.members:
+    elif not (edge1.node1.is_resultant() or edge2.node1.is_resultant()):
         edge2.node1.move_to_network(edge1.node1.network)
         edge1.node1.network._changed()
     first.join(second)

@@ -40,7 +40,9 @@ class Block:
                     labels[port] = next(fresh)
                     dangling.append(labels[port])
             inputs.append(tuple(labels[port] for port in node._ports))
-        output = dangling if self.edges is None else [labels.get(edge._port, -2) for edge in self.edges]
+        output = (
+            dangling if self.edges is None else [labels.get(edge._port, -2) for edge in self.edges]
+        )
         if sorted(output) != sorted(dangling):
             raise ValueError(f"the edges must be the open edges of {self.nodes}, got {self.edges}")
         positions = tuple(operands.setdefault(node, len(operands)) for node in self.nodes)
@@ -49,7 +51,11 @@ class Block:
     def numel(self) -> int:
         """Return the number of entries, without the batch."""
         block = self._lowered({})
-        sizes = {k: n for node, own in zip(self.nodes, block.inputs, strict=True) for k, n in zip(own, node._sizes(), strict=True)}
+        sizes = {
+            k: n
+            for node, own in zip(self.nodes, block.inputs, strict=True)
+            for k, n in zip(own, node._sizes(), strict=True)
+        }
         return math.prod(sizes[label] for label in block.output)
 
 
@@ -93,9 +99,15 @@ class Factorized:
     def __matmul__(self, features: "Factorized") -> Node:
         """Return this matrix times each sample's features, with the axes ``(batch, output)``."""
         nodes = [node for block in features.blocks for node in block.nodes]
-        if self.n_rows is None or any(node.rank != 2 or not is_batch(node._stems[0]) for node in nodes):
-            raise ValueError("@ takes a matrix with n_rows, then features made of (batch, feature) nodes")
-        if self.n_columns != features.n_columns or any(block.numel() % self.n_rows for block in self.blocks):
+        if self.n_rows is None or any(
+            node.rank != 2 or not is_batch(node._stems[0]) for node in nodes
+        ):
+            raise ValueError(
+                "@ takes a matrix with n_rows, then features made of (batch, feature) nodes"
+            )
+        if self.n_columns != features.n_columns or any(
+            block.numel() % self.n_rows for block in self.blocks
+        ):
             raise ShapeError(
                 f"expected a weight of {self.n_rows} x {features.n_columns} entries, got blocks of "
                 f"{[block.numel() for block in self.blocks]}"
@@ -103,5 +115,7 @@ class Factorized:
         operands: dict[Node, int] = {}
         blocks = tuple(block._lowered(operands).operands for block in features.blocks)
         weights = tuple(block._lowered(operands) for block in self.blocks)
-        (value,) = apply("product", [node._operand() for node in operands], self.n_rows, weights, blocks)
+        (value,) = apply(
+            "product", [node._operand() for node in operands], self.n_rows, weights, blocks
+        )
         return self._result(value, (nodes[0]._stems[0], "output"))

@@ -77,7 +77,9 @@ def split_(node: Node, *args: Any, **options: Any) -> splits.Pair:
     return results
 
 
-def _refactor_(function: Callable[..., splits.Pair], edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+def _refactor_(
+    function: Callable[..., splits.Pair], edge: Edge, *args: Any, **options: Any
+) -> splits.Pair:
     nodes = contraction.ends_of(edge)
     _check(*nodes)
     for node, result in zip(nodes, function(edge, *args, **options), strict=True):

@@ -80,7 +80,9 @@ class TensorNetwork(NodeRegistry):
         self._ensure_data_nodes()
         nodes, tensors = list(self._data_nodes.values()), inputs.as_tensors(data)
         axis = inputs.site_axis(nodes, [t.shape for t in tensors], not isinstance(data, Tensor))
-        for node, tensor in zip(nodes, tensors if axis is None else tensors[0].unbind(axis), strict=True):
+        for node, tensor in zip(
+            nodes, tensors if axis is None else tensors[0].unbind(axis), strict=True
+        ):
             node._value = tensor
 
     def contract(self, *args: Any, **options: Any) -> Node:

@@ -231,7 +231,9 @@ class Node(Described, Operators):
     def _assign(self, tensor: Tensor) -> None:
         storage = self._storage
         if storage is not None:
-            if storage.piece and (isinstance(tensor, torch.nn.Parameter) or not _alike(tensor, self)):
+            if storage.piece and (
+                isinstance(tensor, torch.nn.Parameter) or not _alike(tensor, self)
+            ):
                 self._network._unpack()
             self._network._replace({storage: tensor})
         elif self.is_leaf():
@@ -249,7 +251,11 @@ class Node(Described, Operators):
     def set_tensor_from(self, other: "Node") -> None:
         """Share the tensor of another leaf of the same type, network and shape."""
         refuse_while_recording("sharing a tensor")
-        if type(other) is not type(self) or other._network is not self._network or not self.is_leaf():
+        if (
+            type(other) is not type(self)
+            or other._network is not self._network
+            or not self.is_leaf()
+        ):
             raise ValueError(f"only leaves of one type and network share tensors: {self}, {other}")
         if other._sizes() != self._sizes():
             raise ShapeError(f"cannot share a tensor between {self} and {other}")
@@ -283,15 +289,19 @@ class Node(Described, Operators):
                     node.set_tensor_from(nodes[0])
         return self
 
+    def alias(self) -> "Node":
+        """Return a result that stands for the same tensor, with new edges that all dangle."""
+        ports = [Port() for _ in self._ports]
+        return Node._result(f"{self._name}_copy", self, self._operand(), self._stems, ports)
+
     def copy(self, share_tensor: bool = False) -> "Node":
         """Return a node of the same network with the same values, and edges that all dangle.
 
-        Inside ``contract()``, the copy stands for the same tensor and lasts for that call.
+        Inside ``contract()``, and of a result, this is ``alias``.
         """
-        name = f"{self._name}_copy"
         if recorder() or self.is_resultant():
-            return Node._result(name, self, self._operand(), self._stems, [Port() for _ in self._ports])
-        node = type(self)(self._sizes(), self._stems, name, self._network)
+            return self.alias()
+        node = type(self)(self._sizes(), self._stems, f"{self._name}_copy", self._network)
         if share_tensor and self._storage:
             node.set_tensor_from(self)
         elif (tensor := self.tensor) is not None:
@@ -349,4 +359,6 @@ def _shape_and_tensor(
     if not all(isinstance(size, Integral) and size > 0 for size in shape):
         raise ShapeError(f"sizes must be positive integers, got {shape}")
     sizes = tuple(map(int, shape))
-    return sizes, None if init_method is None else fill(sizes, init_method, device, dtype, **options)
+    return sizes, None if init_method is None else fill(
+        sizes, init_method, device, dtype, **options
+    )

@@ -68,7 +68,9 @@ def renormalize(
 ) -> Node:
     """Divide by the ``p``-norm over ``axis`` (default: all axes). A zero norm counts as 1."""
     check_nodes(node)
-    return _entrywise("renormalize", node, "renormalize", [node._operand()], p, node._positions(axis))
+    return _entrywise(
+        "renormalize", node, "renormalize", [node._operand()], p, node._positions(axis)
+    )
 
 
 def log_abs(node: Node) -> Node:

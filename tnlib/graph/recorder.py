@@ -96,14 +96,21 @@ class Recorder:
     def stored(self, network: "NodeRegistry", storage: Storage, names: Sequence[str]) -> Symbol:
         """Return the value of a leaf node, whose axes have these names."""
         if storage not in self._stored:
-            source, tensor = Source(self._holder(network), (storage.key,)), getattr(network, storage.key)
+            source, tensor = (
+                Source(self._holder(network), (storage.key,)),
+                getattr(network, storage.key),
+            )
             if storage.piece:
                 flat = self.add_input(source, tuple(tensor.shape), tensor)
                 cut = partial(self.emit, "cut", [flat])
-                pieces = network._pieces(storage.key, cut, lambda run, axis: self.emit("unbind", [run], axis))
+                pieces = network._pieces(
+                    storage.key, cut, lambda run, axis: self.emit("unbind", [run], axis)
+                )
                 self._stored.update(zip(network._shards[storage.key], pieces, strict=True))
             else:
-                self._stored[storage] = self.add_input(source, free_batch(tensor.shape, names), tensor)
+                self._stored[storage] = self.add_input(
+                    source, free_batch(tensor.shape, names), tensor
+                )
         return self._stored[storage]
 
     def given(self, tensor: Tensor, names: Sequence[str] | None = None) -> Symbol:

@@ -74,7 +74,11 @@ class NodeRegistry(TensorStore):
 
     def bonds(self) -> list["Edge"]:
         """Return the bonds between parameter nodes that share their tensors with no other."""
-        own = [n for n in self._nodes.values() if n.is_parameter() and n._storage and n._storage.n_nodes == 1]
+        own = [
+            n
+            for n in self._nodes.values()
+            if n.is_parameter() and n._storage and n._storage.n_nodes == 1
+        ]
         members = set(own)
         return [
             node[axis]

@@ -61,8 +61,12 @@ def _frozen(value: Any, holders: list[Any]) -> Any:
     if isinstance(value, Tensor | NodeRegistry):
         same = [i for i, held in enumerate(holders) if held is value]
         holders.append(value)
-        kind = (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value._revision
-        return "held", tuple(same), kind
+        if isinstance(value, Tensor):
+            return "held", tuple(same), tuple(value.shape), value.dtype
+        data = _frozen(
+            [node._value for node in value._data_nodes.values() if node._value is not None], holders
+        )
+        return "held", tuple(same), value._revision, data
     if isinstance(value, dict):
         return "dict", *[(name, _frozen(item, holders)) for name, item in value.items()]
     if isinstance(value, list | tuple):
@@ -134,11 +138,20 @@ def run(call: Call) -> Tensor:
     per_row = plan.largest_per_sample * batch // max(n_rows, 1)
     if max(plan.largest_fixed, per_row) > room or not _divisible(plan, n_data):
         needed = max(plan.largest_fixed, per_row if per_row > room else per_row * n_rows)
-        raise MemoryError(call.network._over_budget(readable_bytes(needed * operands[0].element_size())))
-    return in_parts(lambda *tensors: runtime.run(plan, tensors), operands[:n_data], room // per_row, *operands[n_data:])
+        raise MemoryError(
+            call.network._over_budget(readable_bytes(needed * operands[0].element_size()))
+        )
+    return in_parts(
+        lambda *tensors: runtime.run(plan, tensors),
+        operands[:n_data],
+        room // per_row,
+        *operands[n_data:],
+    )
 
 
-def in_parts(function: Callable[..., Tensor], data: Sequence[Tensor], n_rows: int, *rest: Tensor) -> Tensor:
+def in_parts(
+    function: Callable[..., Tensor], data: Sequence[Tensor], n_rows: int, *rest: Tensor
+) -> Tensor:
     """Call ``function(*data, *rest)`` on ``n_rows`` at a time. Backward computes each part again."""
     if torch.is_grad_enabled():
         function = partial(checkpoint, function, use_reentrant=False)
@@ -152,7 +165,8 @@ def _divisible(plan: Plan, n_data: int) -> bool:
     for step in program.steps:
         shape = program.shapes[step.reads[0]] if step.reads else ()
         if step.kernel == "split" or (
-            step.kernel == "renormalize" and any(isinstance(shape[i], Batch) for i in step.settings[1])
+            step.kernel == "renormalize"
+            and any(isinstance(shape[i], Batch) for i in step.settings[1])
         ):
             return False
     patterns = [

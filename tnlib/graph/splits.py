@@ -48,9 +48,13 @@ def split(
     left, right = node._positions(node1_axes), node._positions(node2_axes)
     batch = [axis for axis in range(node.rank) if axis not in left + right]
     if not all(is_batch(node._stems[axis]) for axis in batch):
-        raise ValueError(f"list every axis of {node} but batch axes, got {node1_axes}, {node2_axes}")
+        raise ValueError(
+            f"list every axis of {node} but batch axes, got {node1_axes}, {node2_axes}"
+        )
     order = [*batch, *left, *right]
-    a, b = apply("split", [permute(node, order)._operand()], len(batch), len(left), mode, side, rule)
+    a, b = apply(
+        "split", [permute(node, order)._operand()], len(batch), len(left), mode, side, rule
+    )
 
     axes = [(node._stems[axis], node._ports[axis]) for axis in order]
     shared, cut, ends = axes[: len(batch)], len(batch) + len(left), (Port(), Port())
@@ -65,9 +69,15 @@ def _refactor(edge: Edge, mode: str, *options: object) -> Pair:
     nodes, merged = ends_of(edge), contract(edge)
     if nodes[0] is nodes[1]:
         raise ValueError(f"cannot factorize a bond from a node to itself: {edge}")
-    shared = {name for name in nodes[0].axes_names if is_batch(name) and name in nodes[1].axes_names}
+    shared = {
+        name for name in nodes[0].axes_names if is_batch(name) and name in nodes[1].axes_names
+    }
     own = [
-        [axis for axis, port in enumerate(merged._ports) if port in node._ports and axis >= len(shared)]
+        [
+            axis
+            for axis, port in enumerate(merged._ports)
+            if port in node._ports and axis >= len(shared)
+        ]
         for node in nodes
     ]
     results = []

@@ -34,7 +34,9 @@ def check_shapes(network: "NodeRegistry", shapes: Mapping[Storage, Sequence[int]
     changed = [node for node in network._nodes.values() if shape_of(node) != node._sizes()]
     for node in changed:
         if len(shape_of(node)) != node.rank:
-            raise ShapeError(f"node {node.name!r} has {node.rank} axes, got {tuple(shape_of(node))}")
+            raise ShapeError(
+                f"node {node.name!r} has {node.rank} axes, got {tuple(shape_of(node))}"
+            )
     for node in changed:
         for axis, port in enumerate(node._ports):
             other = port.partner.owner if port.partner else None

@@ -96,7 +96,9 @@ class TensorStore(nn.Module):
         tensors = []
         for storage in storages:
             if storage.piece and storage not in pieces:
-                views = self._pieces(storage.key, partial(cut, flat=getattr(self, storage.key)), torch.unbind)
+                views = self._pieces(
+                    storage.key, partial(cut, flat=getattr(self, storage.key)), torch.unbind
+                )
                 pieces.update(zip(self._shards[storage.key], views, strict=True))
             tensors.append(pieces[storage] if storage.piece else self._read(storage))
         return tensors
@@ -106,7 +108,10 @@ class TensorStore(nn.Module):
 
     def _pieces(self, key: str, cut: Callable[..., Any], unbind: Callable[..., Any]) -> list[Any]:
         """Cut a shard into runs of pieces with one shape, and unbind those."""
-        runs = [(len(list(run)), shape) for shape, run in groupby(map(self._shape_of, self._shards[key]))]
+        runs = [
+            (len(list(run)), shape)
+            for shape, run in groupby(map(self._shape_of, self._shards[key]))
+        ]
         parts = cut(tuple(shape if count == 1 else (count, *shape) for count, shape in runs))
         return [
             piece
@@ -137,7 +142,9 @@ class TensorStore(nn.Module):
         if packed:
             members = self._packed()
             old = self._read_all(members) if len(packed) < len(members) else members
-            self._pack({member: packed.get(member, now) for member, now in zip(members, old, strict=True)})  # type: ignore[misc]
+            self._pack(
+                {member: packed.get(member, now) for member, now in zip(members, old, strict=True)}
+            )  # type: ignore[misc]
         for storage, tensor in tensors.items():
             if storage.key in self._buffers:
                 self._buffers[storage.key] = tensor

@@ -96,7 +96,9 @@ def _address(kernel: Any, dtype: Any, args: tuple[Any, ...]) -> int:
     return _addresses[kernel, dtype]
 
 
-def launch(module: Any, tables: Any, arrays: tuple[np.ndarray, ...], *, n_tasks: int, scratch: int) -> None:
+def launch(
+    module: Any, tables: Any, arrays: tuple[np.ndarray, ...], *, n_tasks: int, scratch: int
+) -> None:
     """Run ``module.run_task(task, tables, (*arrays, scratch))`` for each task.
 
     Args:

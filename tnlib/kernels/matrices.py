@@ -118,5 +118,3 @@ def fill(m: int, lanes: int, target: Matrix, value: float) -> None:
     for row in range(m):
         for lane in range(0, lanes, vector_length(array)):
             store(array, at + row * step + lane, constant(array, value))
-
-

@@ -5,7 +5,8 @@ size 1. The closing bond of a ring is never touched. Scales are carried as logar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,7 +85,12 @@ def truncated(
 
 
 def canonical_form(
-    cores: Sequence[Tensor], center: int, rule: Truncation | None, *, rescale: bool, orthogonalize: bool
+    cores: Sequence[Tensor],
+    center: int,
+    rule: Truncation | None,
+    *,
+    rescale: bool,
+    orthogonalize: bool,
 ) -> tuple[Cores, float]:
     """Return cores that are isometries towards ``center``, and the log scale that they lack.
 
@@ -103,7 +109,9 @@ def canonical_form(
             chain, log = orthogonalized(chain, stop)
         else:
             known = None if rescale else lacking
-            chain, log = truncated(chain, stop, rule, log_scale=known, rest_is_isometric=orthogonalize)
+            chain, log = truncated(
+                chain, stop, rule, log_scale=known, rest_is_isometric=orthogonalize
+            )
         total += log
         return mirrored(chain)
 
@@ -137,16 +145,54 @@ def log_overlap(bra: Sequence[Tensor], ket: Sequence[Tensor]) -> tuple[complex, 
         half = (environment @ b.flatten(1)).view(len(start), -1, b.shape[2])
         environment, log = normalized(a.flatten(0, 1).mH @ half)
         log_size += log
-    value = environment.flatten(1).trace().item()
+    return phase_and_log(environment.flatten(1).trace().item(), log_size)
+
+
+def phase_and_log(value: complex, log_size: float) -> tuple[complex, float]:
     return (value / abs(value), log_size + math.log(abs(value))) if value else (0.0, -math.inf)
 
 
-def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+def relative_error(
+    original: Any, other: Any, overlap: Callable[..., tuple[complex, float]] = log_overlap
+) -> float:
     """Return ``‖other - original‖ / ‖original‖``. Rounding hides errors below about 1e-6."""
-    _, reference = log_overlap(original, original)
-    _, own = log_overlap(other, other)
+    _, reference = overlap(original, original)
+    _, own = overlap(other, other)
     if reference == -math.inf:
         return 0.0 if own == -math.inf else math.inf
-    phase, mixed = log_overlap(original, other)
+    phase, mixed = overlap(original, other)
     ratios = [math.exp(min(log - reference, _MOST_LOG)) for log in (own, mixed)]
     return math.sqrt(max(0.0, 1 + ratios[0] - 2 * phase.real * ratios[1]))
+
+
+def univocal_form(cores: Sequence[Tensor], noise: float) -> Cores:
+    """Return left isometries of minimal rank, each rotated into one fixed triangular form.
+
+    Schmidt values below ``noise`` count as zero.
+    """
+    cores, log_scale = canonical_form(
+        cores, len(cores) - 1, Truncation(cutoff=noise), rescale=True, orthogonalize=True
+    )
+    for i in range(len(cores) - 1):
+        rest, basis = cores[i].flatten(0, 1), []
+        for _ in range(cores[i].shape[2]):
+            # The rows' lengths do not depend on the rotation that is still free.
+            lengths = rest.norm(dim=1)
+            pivot = int((lengths > 0.618 * lengths.max()).nonzero()[0])
+            basis.append(rest[pivot] / lengths[pivot])
+            rest = rest - (rest @ basis[-1].conj()).outer(basis[-1])
+        rotation = torch.stack(basis)
+        cores[i], cores[i + 1] = cores[i] @ rotation.mH, absorb(rotation, cores[i + 1])
+    return with_scale(cores, log_scale)
+
+
+def direct_sum(first: Sequence[Tensor], second: Sequence[Tensor], is_open: bool) -> Cores:
+    """Return the cores of the sum of two chains. Their bonds add up."""
+    cores = []
+    for a, b in zip(first, second, strict=True):
+        top = torch.nn.functional.pad(a, (0, b.shape[2], 0, 0, 0, len(b)))
+        cores.append(top + torch.nn.functional.pad(b, (a.shape[2], 0, 0, 0, len(a), 0)))
+    if is_open:
+        cores[0] = cores[0].sum(0, keepdim=True)
+        cores[-1] = cores[-1].sum(2, keepdim=True)
+    return cores

@@ -65,7 +65,17 @@ class _SingularVectors(_Isometry):
 
     @staticmethod
     def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
-        u, s, _ = thin_svd(matrix.nan_to_num(0.0, 0.0, 0.0))  # NaN comes back through Qᴴ A.
+        matrix = matrix.nan_to_num(0.0, 0.0, 0.0)  # NaN comes back through Qᴴ A.
+        if (
+            matrix.shape[-2] <= matrix.shape[-1]
+            and matrix.is_cpu
+            and matrix.real.element_size() == 4
+        ):
+            # Squaring in double precision loses nothing that single precision had, and is faster.
+            wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
+            squares, u = torch.linalg.eigh(wide @ wide.mH)
+            return u.flip(-1).to(matrix.dtype), squares.flip(-1).clamp(min=0).sqrt().float()
+        u, s, _ = thin_svd(matrix)
         return u, s
 
     @staticmethod

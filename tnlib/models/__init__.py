@@ -1,6 +1,44 @@
 """Ready-made tensor networks."""
 
+from tnlib.models.born import BornMachine
+from tnlib.models.convolutional import (
+    ConvMPS,
+    ConvMPSLayer,
+    ConvPEPS,
+    ConvTree,
+    ConvUMPS,
+    ConvUMPSLayer,
+    ConvUPEPS,
+    ConvUTree,
+)
+from tnlib.models.mpo import MPO, UMPO, MPSData
+from tnlib.models.mpo_linear import MPOLinear
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
+from tnlib.models.peps import PEPS, UPEPS
+from tnlib.models.tree import Tree, UTree
+from tnlib.models.uniform import UMPS, UMPSLayer
 
-__all__ = ["MPS", "MPSLayer"]
+__all__ = [
+    "MPO",
+    "MPS",
+    "PEPS",
+    "UMPO",
+    "UMPS",
+    "UPEPS",
+    "BornMachine",
+    "ConvMPS",
+    "ConvMPSLayer",
+    "ConvPEPS",
+    "ConvTree",
+    "ConvUMPS",
+    "ConvUMPSLayer",
+    "ConvUPEPS",
+    "ConvUTree",
+    "MPOLinear",
+    "MPSData",
+    "MPSLayer",
+    "Tree",
+    "UMPSLayer",
+    "UTree",
+]

@@ -1,9 +1,9 @@
 """What matrix product states and operators share: cores in a row or a ring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from tnlib.linalg import chains
 from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
 from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.models.ladders import closed_twins
 from tnlib.models.sizes import MOST_SITES, Sizes, check_total, per_site, positive
 
 Shape = tuple[int, ...]
@@ -29,12 +30,12 @@ class CanonicalReport:
     bond_dim: list[int]
     parameters_before: int
     parameters: int
-    _chains: tuple[chains.Cores, chains.Cores] = field(compare=False)
+    _error: Callable[[], float] = field(compare=False)
 
     @cached_property
     def relative_error(self) -> float:
         """``‖after - before‖ / ‖before‖`` of the whole weight tensor, computed on first use."""
-        return chains.relative_error(*self._chains)
+        return self._error()
 
     def __repr__(self) -> str:
         return (
@@ -63,7 +64,10 @@ def core_shapes(
     bonds = per_site("bond_dim", bond_dim, len(inputs) - is_open)
     ends = (bonds or [1]) if is_open else bonds[-1:]
     pairs = pairwise([ends[0], *bonds, *ends[-1:] * is_open])
-    shapes = [(a, d, b, *outputs[i : i + 1]) for i, (d, (a, b)) in enumerate(zip(inputs, pairs, strict=True))]
+    shapes = [
+        (a, d, b, *outputs[i : i + 1])
+        for i, (d, (a, b)) in enumerate(zip(inputs, pairs, strict=True))
+    ]
     check_total(sum(map(math.prod, shapes)))
     return shapes
 
@@ -89,8 +93,12 @@ def closed(tensors: Sequence[Tensor], rank: int, n_batches: int = 0) -> tuple[li
         if a.shape[n_batches + 2] != b.shape[n_batches]:
             following = shapes[(i + 1) % len(cores)]
             raise ShapeError(f"tensor {i}, {shapes[i]}, does not fit the next one, {following}")
-        if (a.dtype, a.device) != (b.dtype, b.device) or not (a.is_floating_point() or a.is_complex()):
-            raise TypeError(f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}")
+        if (a.dtype, a.device) != (b.dtype, b.device) or not (
+            a.is_floating_point() or a.is_complex()
+        ):
+            raise TypeError(
+                f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}"
+            )
     return cores, "obc" if is_open else "pbc"
 
 
@@ -111,6 +119,10 @@ class Chain(EmbeddedNetwork):
     right_node: Node | None
     _mats_env: list[Node]
 
+    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+        """Return the cores, with the same object at sites that share one."""
+        return cores
+
     def _build(self, cores: Sequence[Tensor], boundary: str, packed: bool) -> None:
         """Create the nodes. A tensor that appears at several sites is shared by them."""
         self.boundary, self.left_node, self.right_node = boundary, None, None
@@ -128,7 +140,11 @@ class Chain(EmbeddedNetwork):
         if boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
-            like: dict[str, Any] = {"init_method": "copy", "device": core.device, "dtype": core.dtype}
+            like: dict[str, Any] = {
+                "init_method": "copy",
+                "device": core.device,
+                "dtype": core.dtype,
+            }
             self.left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self, **like)
             self.right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self, **like)
             self.left_node["right"] ^ nodes[0]["left"]
@@ -177,31 +193,25 @@ class Chain(EmbeddedNetwork):
 
     def flat_cores(self) -> chains.Cores:
         """Return precise closed cores as ``(left, phys, right)``; ``phys`` joins all other axes."""
-        if len({node._storage for node in self._mats_env}) < self.n_features:
-            raise ValueError("a uniform model has one shared core, so its bonds cannot change apart")
-        if not all(parameter.isfinite().all() for parameter in self.parameters()):
-            raise ValueError("the model has weights that are NaN or infinite")
+        self._check_factorizable(self._mats_env)
         return [core.movedim(2, -1).flatten(1, -2) for core in self.closed_cores(precise=True)]
 
     def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
         """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
-        like, new = self._mats_env[0]._like(), {}
+        new = {node: cores[0].new_ones(1) for node in (self.left_node, self.right_node) if node}
         for node, core in zip(self._mats_env, cores, strict=True):
             _, phys, _, *output = node._sizes()
-            new[node] = core.unflatten(1, (phys, *output)).movedim(-1, 2).to(like.dtype)
-        if not torch.cat([core.flatten() for core in new.values()]).isfinite().all():
-            raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
-        ends = [node for node in (self.left_node, self.right_node) if node is not None]
-        new.update({node: like.new_ones(1) for node in ends})
-        self.replace_tensors({node: tensor.to(like.device) for node, tensor in new.items()})
+            new[node] = core.unflatten(1, (phys, *output)).movedim(-1, 2)
+        self._replace_cores(new)
+
+    def twins(self, conjugate: bool = False) -> list[Node]:
+        """Return a stand-in for each site, with dangling inputs, to build other networks from."""
+        return closed_twins(self._mats_env, self.left_node, self.right_node, conjugate)
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the bonds from left to right, with those to the boundary vectors."""
         own, nodes = set(self.bonds()), [node for node in (self.left_node, *self._mats_env) if node]
         return [node["right"] for node in nodes if node["right"] in own]
-
-    def n_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
 
     def canonicalize(
         self,
@@ -236,12 +246,22 @@ class Chain(EmbeddedNetwork):
             raise ValueError(f"oc must be a site from 0 to {self.n_features - 1}, got {oc}")
         before, bonds, count = self.flat_cores(), self.bond_dim, self.n_parameters()
         cores, log_scale = chains.canonical_form(
-            before, center, None if mode == "qr" else rule, rescale=renormalize, orthogonalize=orthogonalize
+            before,
+            center,
+            None if mode == "qr" else rule,
+            rescale=renormalize,
+            orthogonalize=orthogonalize,
         )
         for i in range(len(cores) - 1) if mode == "svdr" else ():
             signs = torch.randint(2, cores[i].shape[2:]) * 2 - 1
             cores[i], cores[i + 1] = cores[i] * signs, cores[i + 1] * signs[:, None, None]
-        fits = abs(log_scale) < math.log(torch.finfo(self._mats_env[0]._like().dtype).max) / 2
+        fits = abs(log_scale) < self._most_log_scale()
         cores = chains.with_scale(cores, log_scale, center if fits and not renormalize else None)
         self.set_flat_cores(cores)
-        return CanonicalReport(bonds, self.bond_dim, count, self.n_parameters(), (before, cores))
+        return CanonicalReport(
+            bonds,
+            self.bond_dim,
+            count,
+            self.n_parameters(),
+            partial(chains.relative_error, before, cores),
+        )

@@ -17,7 +17,9 @@ NOISE = 1e-6
 def _haar(count: int, rows: int, columns: int, **factory: Any) -> Tensor:
     """Return ``count`` random isometries."""
     dtype = torch.promote_types(factory["dtype"] or torch.get_default_dtype(), torch.float32)
-    q, r = torch.linalg.qr(torch.randn(count, max(rows, columns), min(rows, columns), dtype=dtype, device="cpu"))
+    q, r = torch.linalg.qr(
+        torch.randn(count, max(rows, columns), min(rows, columns), dtype=dtype, device="cpu")
+    )
     q = q * r.diagonal(dim1=1, dim2=2).sgn().unsqueeze(1)
     return (q if rows >= columns else q.mT).to(**factory)
 

@@ -1,7 +1,7 @@
 """Models that can embed their own input."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tnlib.embeddings import Basis
 from tnlib.errors import ShapeError
-from tnlib.graph import TensorNetwork
+from tnlib.graph import Node, TensorNetwork
 
 EmbeddingLike = Callable[[Tensor], Tensor]
 
@@ -21,8 +21,14 @@ def probe(embedding: EmbeddingLike) -> Tensor:
     with torch.no_grad():
         vectors = embedding(torch.linspace(0, 1, 1025, device=like.device, dtype=like.dtype)[None])
     if vectors.shape[:-1] != (1, 1025):
-        raise ShapeError(f"an embedding must map (batch, n) to (batch, n, dim), got {vectors.shape}")
+        raise ShapeError(
+            f"an embedding must map (batch, n) to (batch, n, dim), got {vectors.shape}"
+        )
     return vectors[0]
+
+
+def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
+    return None if embedding is None else probe(embedding).shape[-1]
 
 
 def neutral_weights(vectors: Tensor) -> tuple[Tensor, bool]:
@@ -61,15 +67,56 @@ class EmbeddedNetwork(TensorNetwork):
         self.n_batches, self.embedding = n_batches, embedding
         self.register_buffer("input_weights", None)
 
+    def n_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def _check_embedding(self, dims: Sequence[int]) -> None:
+        dim = embedding_dim(self.embedding)
+        if dim is not None and set(dims) - {dim}:
+            raise ShapeError(
+                f"the embedding has {dim} components, but inputs have {sorted(set(dims))}"
+            )
+
+    def _neutral(self) -> tuple[Tensor | None, bool]:
+        """Return ``neutral_weights`` for the embedding, or None to mean the first component."""
+        vectors = None if self.embedding is None else probe(self.embedding)
+        return (None, False) if vectors is None or vectors.is_meta else neutral_weights(vectors)
+
+    def _check_factorizable(self, cores: Sequence[Node]) -> None:
+        if len({node._storage for node in cores}) < len(cores):
+            raise ValueError(
+                "a uniform model has one shared core, so its bonds cannot change apart"
+            )
+        if not all(parameter.isfinite().all() for parameter in self.parameters()):
+            raise ValueError("the model has weights that are NaN or infinite")
+
+    def _like(self) -> Tensor:
+        """Return a tensor with the dtype and device of the cores."""
+        return next(node for node in self._nodes.values() if node.is_leaf())._like()
+
+    def _most_log_scale(self) -> float:
+        """Return the logarithm of the largest scale that one core should hold."""
+        return math.log(torch.finfo(self._like().dtype).max) / 2
+
+    def _replace_cores(self, cores: Mapping[Node, Tensor]) -> None:
+        """Convert cores to the model's dtype and device, and take all of them or none."""
+        like = self._like()
+        new = {node: core.to(like.dtype) for node, core in cores.items()}
+        if not torch.cat([core.flatten() for core in new.values()]).isfinite().all():
+            raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
+        self.replace_tensors({node: core.to(like.device) for node, core in new.items()})
+
     def _divide_inputs(self, weights: Tensor | None) -> None:
-        like = next(self.parameters())
+        like = self._like()
         dtype = like.dtype if weights is None or weights.is_complex() else like.dtype.to_real()
         self.input_weights = None if weights is None else weights.to(dtype).to(like.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
-        if (weights is None) != (before is None) and any(key.startswith(prefix) for key in state_dict):
+        if (weights is None) != (before is None) and any(
+            key.startswith(prefix) for key in state_dict
+        ):
             self._divide_inputs(None if weights is None else weights.clone())
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if len(rest[-1]) > n_errors:
@@ -83,13 +130,18 @@ class EmbeddedNetwork(TensorNetwork):
     def embed(self, data: Any) -> Any:
         """Return input as the data nodes take it."""
         if self.embedding is not None and data is not None:
-            data = self.embedding(self._raw(data))
+            data = self._flattened(data)
+            if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
+                raise TypeError(
+                    "expected floating-point input, got torch.uint8; divide pixels by 255"
+                )
+            data = self.embedding(data)
         if self.input_weights is None or not isinstance(data, Tensor):
             return data
         fits = data.shape[-1:] == self.input_weights.shape  # If not, the data nodes will say so.
         return data / (data * self.input_weights).sum(-1, keepdim=True) if fits else data
 
-    def _raw(self, data: Any) -> Tensor:
+    def _flattened(self, data: Any) -> Tensor:
         if not isinstance(data, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
         batch, sample = data.shape[: self.n_batches], data.shape[self.n_batches :]
@@ -99,8 +151,6 @@ class EmbeddedNetwork(TensorNetwork):
                 f"expected input of shape ({wanted}), which the model embeds itself, "
                 f"got {tuple(data.shape)}"
             )
-        if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
-            raise TypeError("expected floating-point input, got torch.uint8; divide pixels by 255")
         return data if len(sample) == 1 else data.reshape(*batch, self.n_inputs)
 
     def forward(self, data: Any = None, *args: Any, **options: Any) -> Tensor:

@@ -1,10 +1,9 @@
 """Matrix product states."""
 
+import copy
 import statistics
 from collections.abc import Sequence
-from functools import reduce
 from itertools import groupby
-from operator import matmul
 from typing import Any
 
 import torch
@@ -13,13 +12,16 @@ from torch import Tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.node import Device
-from tnlib.models.chain import Chain, closed, core_shapes, span
+from tnlib.linalg.chains import direct_sum
+from tnlib.models.chain import Chain, closed, compact, core_shapes, span
 from tnlib.models.chain_init import initial_cores
-from tnlib.models.embedded import EmbeddingLike, neutral_weights, probe
+from tnlib.models.embedded import EmbeddingLike, embedding_dim, neutral_weights
+from tnlib.models.ladders import applied, marginal, ordered, product
 from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
+from tnlib.models.state_queries import State
 
 
-class MPS(Chain):
+class MPS(State):
     """A matrix product state, whose sites take inputs or stay open as outputs.
 
     Args:
@@ -87,18 +89,6 @@ class MPS(Chain):
         if is_default and embedding is None and not options:
             self._fingerprint = self._checksum()
 
-    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
-        """Return the cores, with the same object at sites that share one."""
-        return cores
-
-    def _check_embedding(self, dims: Sequence[int]) -> None:
-        dim = embedding_dim(self.embedding)
-        if dim is not None and set(dims) - {dim}:
-            raise ShapeError(f"the embedding has {dim} components, but inputs have {span(dims)}")
-
-    def _neutral(self) -> tuple[Tensor | None, bool]:
-        return (None, False) if self.embedding is None else neutral_weights(probe(self.embedding))
-
     def _initial(
         self,
         shapes: Sequence[tuple[int, ...]],
@@ -122,7 +112,10 @@ class MPS(Chain):
         )
 
     def initialize(
-        self, tensors: Sequence[Tensor] | None = None, init_method: str | None = None, **options: float
+        self,
+        tensors: Sequence[Tensor] | None = None,
+        init_method: str | None = None,
+        **options: float,
     ) -> None:
         """Set all cores again. This replaces the parameters.
 
@@ -137,26 +130,36 @@ class MPS(Chain):
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
         """
         if tensors is None:
-            neutral, divides = self._neutral() if init_method in (None, "identity") else (None, False)
+            neutral, divides = (
+                self._neutral() if init_method in (None, "identity") else (None, False)
+            )
             self.replace_tensors(self._fresh(init_method, neutral, options))
             self._divide_inputs(neutral if divides else None)
             return
         _check_unused(options)
         cores, boundary = closed(tensors, 3)
         if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
-            raise ShapeError(f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}")
+            raise ShapeError(
+                f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}"
+            )
         self.set_flat_cores([core.detach() for core in cores])
 
-    def _fresh(self, method: str | None, neutral: Tensor | None, options: dict[str, float]) -> dict[Node, Tensor]:
-        like, shapes = self._mats_env[0]._like(), [node._sizes() for node in self._mats_env]
-        cores = self._initial(shapes, self.boundary, method, neutral, options, like.device, like.dtype)
+    def _fresh(
+        self, method: str | None, neutral: Tensor | None, options: dict[str, float]
+    ) -> dict[Node, Tensor]:
+        like, shapes = self._like(), [node._sizes() for node in self._mats_env]
+        cores = self._initial(
+            shapes, self.boundary, method, neutral, options, like.device, like.dtype
+        )
         new = dict(zip(self._mats_env, self._tied(cores), strict=True))
         ends = [node for node in (self.left_node, self.right_node) if node is not None]
         return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
 
     def _checksum(self) -> float | None:
         weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
-        return sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
+        return (
+            sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
+        )
 
     def adapt_to(self, x: Tensor) -> None:
         """Fit the default start to embedded input ``x``, if the weights are still that start.
@@ -182,10 +185,6 @@ class MPS(Chain):
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their size."""
         narrowness = max(1.0, 10 / statistics.mean(self.bond_dim or [10]))
         return min(1e-2, 0.2 * min(narrowness, 3) / self.n_features)
-
-    @property
-    def phys_dim(self) -> list[int]:
-        return [node.size("input") for node in self._mats_env]
 
     @property
     def n_inputs(self) -> int:
@@ -244,8 +243,14 @@ class MPS(Chain):
             blocks.append(block.renormalize(axis=bonds) if renormalize and has_inputs else block)
         return blocks
 
-    def contract(
-        self, inline_input: bool = False, inline_mats: bool = False, renormalize: bool | None = None
+    def contract(  # type: ignore[override]
+        self,
+        inline_input: bool = False,
+        inline_mats: bool = False,
+        renormalize: bool | None = None,
+        marginalize_output: bool = False,
+        embedding_matrices: Tensor | Sequence[Tensor] | None = None,
+        mpo: Chain | None = None,
     ) -> Node:
         """Return the output, with the axes ``(*batch, *output sites)``.
 
@@ -255,19 +260,53 @@ class MPS(Chain):
             renormalize: Whether to scale each sample's product of consecutive input sites to
                 length 1. That changes the outputs but not which is largest. It is never needed
                 to avoid overflow along the way.
+            marginalize_output: Whether to sum over the output sites against the conjugate. The
+                result is then ``(*batch, *batch)``, and its diagonal holds the marginals.
+            embedding_matrices: For that sum, a matrix to put between the two at each output site,
+                or one for all.
+            mpo: An ``MPO`` to apply to the output sites, or likewise to put between the two.
         """
         renormalize = self.renormalize if renormalize is None else renormalize
         if renormalize and not self.out_features:
             raise ValueError("with no output site, renormalize=True would leave only a sign")
-        result = reduce(matmul, self._blocks(renormalize))
-        result = result @ result if result.is_connected_to(result) else result
-        batch = [axis for axis in result.axes if axis.is_batch()]
-        return result.permute(batch + [result.in_which_axis(node["input"]) for node in self.out_env])
+        blocks, edges = self._blocks(renormalize), [node["input"] for node in self.out_env]
+        if marginalize_output:
+            return marginal(blocks, edges, embedding_matrices, mpo and mpo.twins())
+        if embedding_matrices is not None:
+            raise ValueError("embedding_matrices needs marginalize_output=True")
+        return (
+            ordered(product(blocks), edges) if mpo is None else applied(mpo.twins(), blocks, edges)
+        )
+
+    def __add__(self, other: "MPS") -> "MPS":
+        """Return the sum of two states as a new ``MPS``, with this one's inputs and embedding."""
+        self._check_same_space(other)
+        cores = direct_sum(
+            self.closed_cores(), other.closed_cores(), self.boundary == other.boundary == "obc"
+        )
+        tensors = compact(cores, "obc" if self.boundary == other.boundary == "obc" else "pbc")
+        total = MPS(
+            tensors=tensors,
+            in_features=self.in_features,
+            n_batches=self.n_batches,
+            embedding=copy.deepcopy(self.embedding),
+        )
+        total._divide_inputs(self.input_weights)
+        return total
 
     def config(self) -> dict[str, Any]:
         """Return the constructor arguments of a model that this one's state dict loads into."""
-        sizes = {"n_features": self.n_features, "phys_dim": self.phys_dim, "bond_dim": self.bond_dim}
-        return {**sizes, "boundary": self.boundary, "in_features": self.in_features, **self._options()}
+        sizes = {
+            "n_features": self.n_features,
+            "phys_dim": self.phys_dim,
+            "bond_dim": self.bond_dim,
+        }
+        return {
+            **sizes,
+            "boundary": self.boundary,
+            "in_features": self.in_features,
+            **self._options(),
+        }
 
     def _options(self) -> dict[str, Any]:
         names = ("n_batches", "embedding", "renormalize", "packed")
@@ -282,16 +321,14 @@ class MPS(Chain):
         )
 
 
-def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
-    return None if embedding is None else probe(embedding).shape[-1]
-
-
 def _check_unused(options: dict[str, float]) -> None:
     if options:
         raise TypeError(f"unexpected keywords {sorted(options)}: given tensors are not initialized")
 
 
-def _input_sites(count: int, inputs: Sequence[int] | None, outputs: Sequence[int] | None) -> list[int]:
+def _input_sites(
+    count: int, inputs: Sequence[int] | None, outputs: Sequence[int] | None
+) -> list[int]:
     for sites in (inputs or (), outputs or ()):
         if len(set(sites)) < len(sites) or not set(sites) <= set(range(count)):
             raise ValueError(f"expected distinct sites from 0 to {count - 1}, got {list(sites)}")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tnlib.graph import Node
 from tnlib.graph.node import Device
-from tnlib.models.embedded import EmbeddingLike
-from tnlib.models.mps import MPS, embedding_dim
+from tnlib.models.embedded import EmbeddingLike, embedding_dim
+from tnlib.models.mps import MPS
 from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
 
 

@@ -25,7 +25,9 @@ def per_site(name: str, value: Any, count: int) -> list[int]:
     if value is None or isinstance(value, Integral | float | str):
         return [positive(name, value)] * count
     if len(value) != count:
-        raise ValueError(f"{name} must be an integer or a list of {count}, got a list of {len(value)}")
+        raise ValueError(
+            f"{name} must be an integer or a list of {count}, got a list of {len(value)}"
+        )
     return [positive(name, size) for size in value]
 
 
@@ -34,3 +36,22 @@ def check_total(n_parameters: int) -> None:
         raise ValueError(
             f"these sizes need {n_parameters:,} parameters, and the limit is {MOST_PARAMETERS:,}"
         )
+
+
+def single(**sizes: Any) -> None:
+    """Raise unless each size that is given is one integer."""
+    for name, size in sizes.items():
+        if size is not None:
+            positive(name, size)
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    """Return two sizes, from one for both or from one each."""
+    both = (value, value) if isinstance(value, Integral) else value
+    if (
+        not isinstance(both, list | tuple)
+        or len(both) != 2
+        or not all(isinstance(n, Integral) and int(n) >= least for n in both)
+    ):
+        raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
+    return int(both[0]), int(both[1])

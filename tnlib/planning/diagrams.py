@@ -30,7 +30,9 @@ def find_diagrams(program: Program) -> dict[int, Diagram | None]:
     uses[program.output] += 1
     contractions = {step.writes[0]: step for step in program.steps if step.kernel == "einsum"}
     read = {value for step in contractions.values() for value in step.reads}
-    inner = {value: step for value, step in contractions.items() if value in read and uses[value] == 1}
+    inner = {
+        value: step for value, step in contractions.items() if value in read and uses[value] == 1
+    }
     return {
         value: None if value in inner else _expand(step, inner)
         for value, step in contractions.items()

@@ -69,7 +69,9 @@ def _product(builder: Builder, step: Step, reads: list[int]) -> int:
     else:
         whole, spans = writer.dense(features), pairwise(accumulate(widths, initial=0))
         groups = [[[builder.one("narrow", [whole], 1, a, b - a)]] for a, b in spans]
-    total, *others = [_cheapest(builder, n_rows, *pair) for pair in zip(networks, groups, strict=True)]
+    total, *others = [
+        _cheapest(builder, n_rows, *pair) for pair in zip(networks, groups, strict=True)
+    ]
     for other in others:
         total = builder.one("arithmetic", [total, other], "+")
     return total
@@ -91,13 +93,19 @@ def _cheapest(builder: Builder, n_rows: int, weight: _Network, features: Feature
     return min(_ways(_Writer(builder), n_rows, weight, features), key=price)(_Writer(builder))
 
 
-def _ways(writer: "_Writer", n_rows: int, weight: _Network, features: Features) -> Iterator[Callable[..., int]]:
+def _ways(
+    writer: "_Writer", n_rows: int, weight: _Network, features: Features
+) -> Iterator[Callable[..., int]]:
     given = {"n_rows": n_rows, "weight": weight, "features": features}
     yield partial(_Writer.aligned, **given, dense=True)
     if max(map(len, features)) == 1 or len({block[-1] for block in features}) > 1:
         return
     yield partial(_Writer.aligned, **given, dense=False)
-    sizes, total, width = writer.sizes(weight), writer.width(features), writer.width([features[0][-1:]])
+    sizes, total, width = (
+        writer.sizes(weight),
+        writer.width(features),
+        writer.width([features[0][-1:]]),
+    )
     for cut in range(1, len(sizes)):
         length = math.prod(sizes[cut:])
         copies = tables.n_copies(total, length)
@@ -130,10 +138,14 @@ class _Writer:
         return [size_of[label] for label in network.output]
 
     def width(self, features: Features) -> int:
-        return sum(math.prod(self.builder.shapes[value][1] for value in block) for block in features)
+        return sum(
+            math.prod(self.builder.shapes[value][1] for value in block) for block in features
+        )
 
     def _contract(self, terms: Sequence[Term], output: Sequence[int]) -> int:
-        return self.builder.einsum([t.value for t in terms], [t.labels for t in terms], tuple(output))
+        return self.builder.einsum(
+            [t.value for t in terms], [t.labels for t in terms], tuple(output)
+        )
 
     def _joined(self, values: list[int]) -> int:
         return values[0] if len(values) == 1 else self.builder.one("concatenate", values, 1)
@@ -145,7 +157,11 @@ class _Writer:
             size = math.prod(self.sizes(network))
             lead = [BATCH_LABEL] * (n_rows is None)
             value = self._contract(network.terms, lead + network.output)
-            parts.append(self.builder.reshape(value, len(lead), (size,) if n_rows is None else (n_rows, size // n_rows)))
+            parts.append(
+                self.builder.reshape(
+                    value, len(lead), (size,) if n_rows is None else (n_rows, size // n_rows)
+                )
+            )
         return self._joined(parts)
 
     def _outer(self, block: Sequence[int]) -> int:
@@ -166,7 +182,13 @@ class _Writer:
 
     def aligned(self, n_rows: int, weight: _Network, features: Features, dense: bool) -> int:
         """Reshape factors until weight and features share labels, and contract them as one."""
-        values = [self.dense(features)] if dense else features[0] if len(features) == 1 else self._grid(features)
+        values = (
+            [self.dense(features)]
+            if dense
+            else features[0]
+            if len(features) == 1
+            else self._grid(features)
+        )
         columns = [next(self.fresh) for _ in values]
         terms = [Term(v, (BATCH_LABEL, label)) for v, label in zip(values, columns, strict=True)]
         if dense and max(map(len, features)) > 1:
@@ -185,7 +207,10 @@ class _Writer:
 
         def refined(network: _Network, start: int) -> list[Term]:
             ends = pairwise(accumulate(self.sizes(network), mul, initial=start))
-            spans = {k: [c for c in parts if a < c <= b] for k, (a, b) in zip(network.output, ends, strict=True)}
+            spans = {
+                k: [c for c in parts if a < c <= b]
+                for k, (a, b) in zip(network.output, ends, strict=True)
+            }
             return [self._split_axes(term, spans, labels, parts) for term in network.terms]
 
         before, terms = [t.value for t in weight.terms], refined(weight, 1)
@@ -204,7 +229,9 @@ class _Writer:
         for axis in reversed(range(len(new))):
             if (span := spans.get(new[axis])) is not None:
                 if len(span) != 1:
-                    value = self.builder.one("unflatten", [value], axis, tuple(parts[c] for c in span))
+                    value = self.builder.one(
+                        "unflatten", [value], axis, tuple(parts[c] for c in span)
+                    )
                 new[axis : axis + 1] = [labels[cut] for cut in span]
         return Term(value, tuple(new))
 
@@ -220,7 +247,9 @@ class _Writer:
                 outside.update(k for term in terms + features.terms for k in term.labels)
                 kept = [*dict.fromkeys(k for term in holders for k in term.labels if k in outside)]
                 size = math.prod(self._size_of(holders)[k] for k in group)
-                value = self.builder.reshape(self._contract(holders, kept + group), len(kept), [size])
+                value = self.builder.reshape(
+                    self._contract(holders, kept + group), len(kept), [size]
+                )
                 terms.append(Term(value, (*kept, label)))
             if fits:
                 output, group = [*output, label], []
@@ -230,17 +259,33 @@ class _Writer:
         """Contract the factors after ``cut`` with segments of the features; see ``Regrouping``."""
         builder, (head, tail, crossing) = self.builder, _sides(weight, cut)
         u, x = self._grid(features)
-        length, ranks = math.prod(self.sizes(weight)[cut:]), [self._size_of(tail)[k] for k in crossing]
+        length, ranks = (
+            math.prod(self.sizes(weight)[cut:]),
+            [self._size_of(tail)[k] for k in crossing],
+        )
         grouping = tables.regrouping(builder.shapes[u][1], builder.shapes[x][1], length)
-        late = builder.reshape(self._contract(tail, [*crossing, *weight.output[cut:]]), 0, [math.prod(ranks), length])
+        late = builder.reshape(
+            self._contract(tail, [*crossing, *weight.output[cut:]]), 0, [math.prod(ranks), length]
+        )
         segments = builder.one("regroup", [u, x, late], grouping, tuple(ranks))
-        builder.notes.append(f"expansion: regrouped into segments of {length:,}, by {grouping.n_windows:,} shifted windows")
+        builder.notes.append(
+            f"expansion: regrouped into segments of {length:,}, by {grouping.n_windows:,} shifted windows"
+        )
         segment, copy, group = next(self.fresh), next(self.fresh), next(self.fresh)
         if grouping.copies == 1:
-            return self._finish(n_rows, head, weight.output[:cut], Term(segments, (segment, *crossing, BATCH_LABEL)))
-        early = builder.reshape(self._contract(head, weight.output[:cut]), 0, [math.prod(self.sizes(weight)[:cut])])
+            return self._finish(
+                n_rows, head, weight.output[:cut], Term(segments, (segment, *crossing, BATCH_LABEL))
+            )
+        early = builder.reshape(
+            self._contract(head, weight.output[:cut]), 0, [math.prod(self.sizes(weight)[:cut])]
+        )
         numbers = tables.segment_numbers(n_rows, self.width(features), grouping)
-        rows = builder.one("unflatten", [builder.one("gather", [early], numbers)], 0, (n_rows // grouping.copies, grouping.copies))
+        rows = builder.one(
+            "unflatten",
+            [builder.one("gather", [early], numbers)],
+            0,
+            (n_rows // grouping.copies, grouping.copies),
+        )
         segments = builder.one("unflatten", [segments], 0, (grouping.copies, grouping.n_segments))
         terms = [Term(rows, (group, copy, segment)), Term(segments, (copy, segment, BATCH_LABEL))]
         return builder.reshape(self._contract(terms, [BATCH_LABEL, group, copy]), 1, [n_rows])
@@ -251,5 +296,9 @@ class _Writer:
             size, inner = self._size_of([segments])[label], next(self.fresh)
             identity = self.builder.one("identity", [head[0].value], size)
             head = [*head, Term(identity, (label, inner))]
-            segments = Term(segments.value, tuple(inner if k == label else k for k in segments.labels))
-        return self._against(n_rows, _Network(head, output), _Network([segments], [segments.labels[0]]))
+            segments = Term(
+                segments.value, tuple(inner if k == label else k for k in segments.labels)
+            )
+        return self._against(
+            n_rows, _Network(head, output), _Network([segments], [segments.labels[0]])
+        )

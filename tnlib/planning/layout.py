@@ -83,6 +83,7 @@ class ChainLayout:
         sizes: Number of elements of each weight tensor.
         n_columns: Width of the feature matrix.
         spares: Other pieces of the weights to hand on.
+        widest: The largest bond.
         text: The same as JSON, because a torch operator cannot take an object.
     """
 
@@ -90,11 +91,14 @@ class ChainLayout:
     sizes: tuple[int, ...]
     n_columns: int
     spares: tuple[Spare, ...] = ()
+    widest: int = field(init=False)
     text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         fields = [self.arms, self.sizes, self.n_columns, self.spares]
         object.__setattr__(self, "text", json.dumps(fields))
+        bonds = (max(site.n_in, site.n_out) for arm in self.arms for site in arm.sites)
+        object.__setattr__(self, "widest", max(bonds))
 
     @property
     def n_ends(self) -> int:

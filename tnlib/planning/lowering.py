@@ -79,7 +79,9 @@ class _Lowering:
 
     def _other_pieces(self, jobs: list[Job]) -> list[int]:
         swept = {value for job in jobs for value in job.cores()}
-        reads = (v for step in self.program.steps if not self._only_slices(step) for v in step.reads)
+        reads = (
+            v for step in self.program.steps if not self._only_slices(step) for v in step.reads
+        )
         return [v for v in dict.fromkeys(reads) if v in self.pieces.weights and v not in swept]
 
     def _sweep(self, jobs: list[Job], wanted: list[int]) -> None:

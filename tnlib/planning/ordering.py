@@ -54,11 +54,15 @@ def contract(
 
 def _reduce_each(builder: Builder, terms: Sequence[Term], output: Labels) -> list[Term]:
     """Take traces and sums that involve one operand alone."""
-    holders = Counter(label for labels in [output, *[t.labels for t in terms]] for label in set(labels))
+    holders = Counter(
+        label for labels in [output, *[t.labels for t in terms]] for label in set(labels)
+    )
     reduced = []
     for value, labels in terms:
         kept = tuple(label for label in dict.fromkeys(labels) if holders[label] > 1)
-        reduced.append(Term(value if kept == labels else builder.einsum([value], [labels], kept), kept))
+        reduced.append(
+            Term(value if kept == labels else builder.einsum([value], [labels], kept), kept)
+        )
     return reduced
 
 
@@ -69,7 +73,9 @@ def _searched(inputs: Sequence[Labels], output: Labels, sizes: dict[int, int]) -
     path = paths.auto([frozenset(labels) for labels in inputs], frozenset(output), sizes)
     groups, merges = list(range(len(inputs))), []
     for positions in path:
-        first, *others = [groups.pop(position) for position in sorted(positions, reverse=True)][::-1]
+        first, *others = [groups.pop(position) for position in sorted(positions, reverse=True)][
+            ::-1
+        ]
         merges += [(first, other) for other in others]
         groups.append(first)
     return merges

@@ -12,7 +12,9 @@ FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much a
 _FLOPS_PER_CALL = 500_000
 
 # Kernels that return views, or at least nothing larger than what they were given.
-VIEWS = frozenset({"conj", "crop", "cut", "narrow", "permute", "reshape", "take", "tile", "unbind", "unflatten"})
+VIEWS = frozenset(
+    {"conj", "crop", "cut", "narrow", "permute", "reshape", "take", "tile", "unbind", "unflatten"}
+)
 
 
 def _larger(a: int, b: int) -> int:
@@ -125,7 +127,9 @@ def flops(step: Step, shapes: Sequence[Shape], batch: int = BATCH) -> int:
         return 2 * batch * sum(arm.multiply_adds for arm in step.settings[0].arms)
     if step.kernel == "regroup":
         plan, (rank, _) = step.settings[0], reads[2]
-        return 2 * numel((reads[1][0], rank, plan.n_windows * plan.width + plan.rows.array.size), batch)
+        return 2 * numel(
+            (reads[1][0], rank, plan.n_windows * plan.width + plan.rows.array.size), batch
+        )
     if step.kernel == "split":
         return 10 * numel(reads[0], batch) * shapes[step.writes[0]][-1]
     return sum(numel(shapes[value], batch) for value in step.writes)

@@ -34,7 +34,9 @@ def _each_member(
     builder: Builder, step: Step, moved: dict[int, int], members: dict[int, list[int]]
 ) -> list[int] | None:
     inputs, output = step.settings
-    stacked = [value for value, own in zip(step.reads, inputs, strict=True) if own[:1] == output[:1]]
+    stacked = [
+        value for value, own in zip(step.reads, inputs, strict=True) if own[:1] == output[:1]
+    ]
     n_holders = sum(output[0] in labels for labels in inputs) if output else -1
     if len(stacked) != n_holders or not all(value in members for value in stacked):
         return None

@@ -3,5 +3,14 @@
 from tnlib.pruning.bonds import Prunable
 from tnlib.pruning.once import PruneResult, prune
 from tnlib.pruning.rounds import RetrainResult, Round, prune_and_retrain
+from tnlib.pruning.tensorizing import tensorize
 
-__all__ = ["Prunable", "PruneResult", "RetrainResult", "Round", "prune", "prune_and_retrain"]
+__all__ = [
+    "Prunable",
+    "PruneResult",
+    "RetrainResult",
+    "Round",
+    "prune",
+    "prune_and_retrain",
+    "tensorize",
+]

@@ -46,7 +46,9 @@ class Balancing:
 
     def level_within(self, max_params: int) -> int:
         """Return the highest level at which the model has at most ``max_params`` parameters."""
-        level = bisect_right(range(self.top + 1), max_params, key=lambda k: self.count(self.ranks(k)))
+        level = bisect_right(
+            range(self.top + 1), max_params, key=lambda k: self.count(self.ranks(k))
+        )
         if level == 0:
             raise ValueError(
                 f"the model has {self.count(self.ranks(0)):,} parameters even with every bond at 1, "

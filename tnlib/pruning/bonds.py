@@ -35,7 +35,9 @@ def find_bonds(model: nn.Module) -> list[Bond]:
     """Return the prunable bonds of all layers. Copies of a model have them in the same order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    layers = [m for m in model.modules() if isinstance(m, TensorNetwork) and hasattr(m, "prunable_bonds")]
+    layers = [
+        m for m in model.modules() if isinstance(m, TensorNetwork) and hasattr(m, "prunable_bonds")
+    ]
     bonds = []
     for edge in (edge for layer in layers for edge in layer.prunable_bonds()):  # type: ignore[operator]
         first, second = ends_of(edge)

@@ -69,7 +69,9 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], x: Any, are_logits: bool)
             for i, (end, core) in enumerate(zip(ends, cores, strict=True)):
                 start = (end.node._stored().piece or (0,))[0]
                 grads = stacks[positions[id(end.node._like())]][:, start : start + core.numel()]
-                j = exact(core @ end.as_matrix(grads.unflatten(1, end.node.shape or (1,)), 1).conj())
+                j = exact(
+                    core @ end.as_matrix(grads.unflatten(1, end.node.shape or (1,)), 1).conj()
+                )
                 sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
                 moments[i] = moments[i] + sides @ sides.mH
     if not all(moment.isfinite().all() for moment in moments):

@@ -146,7 +146,9 @@ def _prune(
     rank: int | None,
 ) -> PruneResult:
     task = None
-    if judge is not None and (judge.sample(1)[1] is not None or loss or hasattr(model, "suggested_loss")):
+    if judge is not None and (
+        judge.sample(1)[1] is not None or loss or hasattr(model, "suggested_loss")
+    ):
         task = infer_task(model, judge, loss)
 
     def evaluate(candidate: nn.Module) -> Any:
@@ -158,11 +160,18 @@ def _prune(
         if before is None:
             raise ValueError("max_drop needs data or validation data with targets")
         level = bisect_left(
-            range(level), True, key=lambda k: within(evaluate(balancing.pruned(k)), before, max_drop)
+            range(level),
+            True,
+            key=lambda k: within(evaluate(balancing.pruned(k)), before, max_drop),
         )
     small = balancing.pruned(level)
     error = balancing.discarded(level) if sample is None else _output_error(model, small, sample)
-    sizes = (balancing.sizes, balancing.ranks(level).tolist(), n_parameters(model), n_parameters(small))
+    sizes = (
+        balancing.sizes,
+        balancing.ranks(level).tolist(),
+        n_parameters(model),
+        n_parameters(small),
+    )
     return PruneResult(small, *sizes, error, before, evaluate(small), balancing.spectra)
 
 
@@ -174,7 +183,11 @@ def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> met
         output = model(sample.sample(1)[0])
     # Without targets, a row of outputs is taken for logits.
     are_logits = output.ndim == 2 and output.shape[1] > 1 and (task is None or task.has_accuracy)
-    frozen = [p for p in model.parameters() if not p.requires_grad and (p.is_floating_point() or p.is_complex())]
+    frozen = [
+        p
+        for p in model.parameters()
+        if not p.requires_grad and (p.is_floating_point() or p.is_complex())
+    ]
     for parameter in frozen:
         parameter.requires_grad_(True)
     factors = metrics.from_data(model, find_bonds(model), x, are_logits)

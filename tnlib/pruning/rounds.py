@@ -124,7 +124,11 @@ def prune_and_retrain(
     bonds, budget = find_bonds(model), budget_of(model, max_params, keep)
     smallest = ParameterCount(model, bonds)(np.ones(len(bonds), dtype=int))
     _check_options(budget, smallest, min_accuracy, max_drop, step, fit_options)
-    final_epochs = 3 * positive("epochs", epochs) if final_epochs is None else positive("final_epochs", final_epochs)
+    final_epochs = (
+        3 * positive("epochs", epochs)
+        if final_epochs is None
+        else positive("final_epochs", final_epochs)
+    )
     if (budget, min_accuracy, max_drop) == (None, None, None):
         max_drop = 0.005
     world, count = current_world(), n_parameters(model)
@@ -140,16 +144,24 @@ def prune_and_retrain(
 
     def run_round(size: int) -> tuple[nn.Module, Round]:
         started, small = time.perf_counter(), copy.deepcopy(best)
-        state = world.from_main(lambda: prune(best, source, max_params=size, loss=loss).model.cpu().state_dict())
+        state = world.from_main(
+            lambda: prune(best, source, max_params=size, loss=loss).model.cpu().state_dict()
+        )
         small.load_state_dict(state)
         pruned = measure(small, judge, task, world)
-        history = fit(small, source, epochs=final_epochs if size == budget else epochs, **fit_options)
+        history = fit(
+            small, source, epochs=final_epochs if size == budget else epochs, **fit_options
+        )
         result = measure(small, judge, task, world)
         if pruned.score > result.score:
             small.load_state_dict(state)
             result = pruned
-        good = (result.accuracy or 0) >= (min_accuracy or 0) and (max_drop is None or within(result, before, max_drop))
-        return small, Round(n_parameters(small), pruned, result, good, history, time.perf_counter() - started)
+        good = (result.accuracy or 0) >= (min_accuracy or 0) and (
+            max_drop is None or within(result, before, max_drop)
+        )
+        return small, Round(
+            n_parameters(small), pruned, result, good, history, time.perf_counter() - started
+        )
 
     rounds, goal = [], budget or smallest
     while n_parameters(best) > goal:
@@ -176,7 +188,9 @@ def _check_options(
     fit_options: dict[str, Any],
 ) -> None:
     if budget is not None and budget < smallest:
-        raise ValueError(f"the model cannot have fewer than {smallest:,} parameters, got {budget:,}")
+        raise ValueError(
+            f"the model cannot have fewer than {smallest:,} parameters, got {budget:,}"
+        )
     for name, value in (("min_accuracy", min_accuracy), ("max_drop", max_drop)):
         if value is not None and not 0 <= value <= 1:
             raise ValueError(f"{name} must be a fraction from 0 to 1, got {value}")
@@ -184,5 +198,13 @@ def _check_options(
         raise ValueError(f"step must lie between 0 and 1, got {step}")
     if isinstance(fit_options.get("optimizer"), torch.optim.Optimizer):
         raise TypeError("each round needs a new optimizer, so pass a function that builds one")
-    for name in fit_options.keys() - {"lr", "optimizer", "scheduler", "max_grad_norm", "patience", "augment", "seed"}:
+    for name in fit_options.keys() - {
+        "lr",
+        "optimizer",
+        "scheduler",
+        "max_grad_norm",
+        "patience",
+        "augment",
+        "seed",
+    }:
         raise TypeError(f"prune_and_retrain() got an unexpected keyword argument {name!r}")

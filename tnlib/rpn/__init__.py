@@ -1,18 +1,157 @@
 """Reconciled polynomial networks: layers whose features and weights are factorized tensors."""
 
-from tnlib.rpn.expansions.base import Structure, Expansion, TaylorExpansion, ExtendedExpansion, NestedExpansion
-from tnlib.rpn.expansions.basic import IdentityExpansion, ReciprocalExpansion, LinearExpansion, FourierExpansion, TrigonometricExpansion, HyperbolicExpansion, ArcTrigonometricExpansion, ArcHyperbolicExpansion, BSplineExpansion, GaussianRBFExpansion, InverseQuadraticRBFExpansion
+from tnlib.rpn.expansions.base import (
+    Expansion,
+    ExtendedExpansion,
+    NestedExpansion,
+    Structure,
+    TaylorExpansion,
+)
+from tnlib.rpn.expansions.basic import (
+    ArcHyperbolicExpansion,
+    ArcTrigonometricExpansion,
+    BSplineExpansion,
+    FourierExpansion,
+    GaussianRBFExpansion,
+    HyperbolicExpansion,
+    IdentityExpansion,
+    InverseQuadraticRBFExpansion,
+    LinearExpansion,
+    ReciprocalExpansion,
+    TrigonometricExpansion,
+)
 from tnlib.rpn.expansions.combinatorial import CombinatorialExpansion, CombinatorialNormalExpansion
-from tnlib.rpn.expansions.densities import NormalExpansion, CauchyExpansion, LaplaceExpansion, GammaExpansion, ExponentialExpansion, Chi2Expansion, HybridProbabilisticExpansion
-from tnlib.rpn.expansions.polynomials import Recurrence, PolynomialExpansion, ChebyshevExpansion, HermiteExpansion, LegendreExpansion, LaguerreExpansion, GegenbauerExpansion, JacobiExpansion, BesselExpansion, ReverseBesselExpansion, FibonacciExpansion, LucasExpansion
-from tnlib.rpn.expansions.wavelets import WaveletExpansion, HaarWaveletExpansion, BetaWaveletExpansion, ShannonWaveletExpansion, MeyerWaveletExpansion, RickerWaveletExpansion, DoGWaveletExpansion
-from tnlib.rpn.reconciliations.base import Factor, Reconciliation
-from tnlib.rpn.reconciliations.basic import IdentityReconciliation, ConstantReconciliation, EyeReconciliation, MaskingReconciliation, LowRankReconciliation, RandomMatrixAdaptionReconciliation, HypernetReconciliation, RandomMatrixHypernetReconciliation
-from tnlib.rpn.reconciliations.products import HMReconciliation, LPHMReconciliation, DualLPHMReconciliation, DuplicatedPaddingReconciliation
-from tnlib.rpn.reconciliations.tensor_train import TensorTrainReconciliation
+from tnlib.rpn.expansions.densities import (
+    CauchyExpansion,
+    Chi2Expansion,
+    ExponentialExpansion,
+    GammaExpansion,
+    HybridProbabilisticExpansion,
+    LaplaceExpansion,
+    NormalExpansion,
+)
+from tnlib.rpn.expansions.polynomials import (
+    BesselExpansion,
+    ChebyshevExpansion,
+    FibonacciExpansion,
+    GegenbauerExpansion,
+    HermiteExpansion,
+    JacobiExpansion,
+    LaguerreExpansion,
+    LegendreExpansion,
+    LucasExpansion,
+    PolynomialExpansion,
+    Recurrence,
+    ReverseBesselExpansion,
+)
+from tnlib.rpn.expansions.wavelets import (
+    BetaWaveletExpansion,
+    DoGWaveletExpansion,
+    HaarWaveletExpansion,
+    MeyerWaveletExpansion,
+    RickerWaveletExpansion,
+    ShannonWaveletExpansion,
+    WaveletExpansion,
+)
 from tnlib.rpn.head import RPNHead
-from tnlib.rpn.layers import RPNLayer, RPN
-from tnlib.rpn.presets import mlp, kan, kernel_machine
-from tnlib.rpn.remainders import Remainder, ConstantRemainder, ZeroRemainder, IdentityRemainder, LinearRemainder
+from tnlib.rpn.layers import RPN, RPNLayer
+from tnlib.rpn.presets import kan, kernel_machine, mlp, taylor_network
+from tnlib.rpn.reconciliations.base import Factor, Reconciliation
+from tnlib.rpn.reconciliations.basic import (
+    ConstantReconciliation,
+    EyeReconciliation,
+    HypernetReconciliation,
+    IdentityReconciliation,
+    LowRankReconciliation,
+    MaskingReconciliation,
+    RandomMatrixAdaptionReconciliation,
+    RandomMatrixHypernetReconciliation,
+)
+from tnlib.rpn.reconciliations.products import (
+    DualLPHMReconciliation,
+    DuplicatedPaddingReconciliation,
+    HMReconciliation,
+    LPHMReconciliation,
+)
+from tnlib.rpn.reconciliations.tensor_train import TensorTrainReconciliation
+from tnlib.rpn.remainders import (
+    ConstantRemainder,
+    IdentityRemainder,
+    LinearRemainder,
+    Remainder,
+    ZeroRemainder,
+)
 
-__all__ = ['ArcHyperbolicExpansion', 'ArcTrigonometricExpansion', 'BSplineExpansion', 'BesselExpansion', 'BetaWaveletExpansion', 'CauchyExpansion', 'ChebyshevExpansion', 'Chi2Expansion', 'CombinatorialExpansion', 'CombinatorialNormalExpansion', 'ConstantReconciliation', 'ConstantRemainder', 'DoGWaveletExpansion', 'DualLPHMReconciliation', 'DuplicatedPaddingReconciliation', 'Expansion', 'ExponentialExpansion', 'ExtendedExpansion', 'EyeReconciliation', 'Factor', 'FibonacciExpansion', 'FourierExpansion', 'GammaExpansion', 'GaussianRBFExpansion', 'GegenbauerExpansion', 'HMReconciliation', 'HaarWaveletExpansion', 'HermiteExpansion', 'HybridProbabilisticExpansion', 'HyperbolicExpansion', 'HypernetReconciliation', 'IdentityExpansion', 'IdentityReconciliation', 'IdentityRemainder', 'InverseQuadraticRBFExpansion', 'JacobiExpansion', 'LPHMReconciliation', 'LaguerreExpansion', 'LaplaceExpansion', 'LegendreExpansion', 'LinearExpansion', 'LinearRemainder', 'LowRankReconciliation', 'LucasExpansion', 'MaskingReconciliation', 'MeyerWaveletExpansion', 'NestedExpansion', 'NormalExpansion', 'PolynomialExpansion', 'RPN', 'RPNHead', 'RPNLayer', 'RandomMatrixAdaptionReconciliation', 'RandomMatrixHypernetReconciliation', 'ReciprocalExpansion', 'Reconciliation', 'Recurrence', 'Remainder', 'ReverseBesselExpansion', 'RickerWaveletExpansion', 'ShannonWaveletExpansion', 'Structure', 'TaylorExpansion', 'TensorTrainReconciliation', 'TrigonometricExpansion', 'WaveletExpansion', 'ZeroRemainder', 'kan', 'kernel_machine', 'mlp']
+__all__ = [
+    "RPN",
+    "ArcHyperbolicExpansion",
+    "ArcTrigonometricExpansion",
+    "BSplineExpansion",
+    "BesselExpansion",
+    "BetaWaveletExpansion",
+    "CauchyExpansion",
+    "ChebyshevExpansion",
+    "Chi2Expansion",
+    "CombinatorialExpansion",
+    "CombinatorialNormalExpansion",
+    "ConstantReconciliation",
+    "ConstantRemainder",
+    "DoGWaveletExpansion",
+    "DualLPHMReconciliation",
+    "DuplicatedPaddingReconciliation",
+    "Expansion",
+    "ExponentialExpansion",
+    "ExtendedExpansion",
+    "EyeReconciliation",
+    "Factor",
+    "FibonacciExpansion",
+    "FourierExpansion",
+    "GammaExpansion",
+    "GaussianRBFExpansion",
+    "GegenbauerExpansion",
+    "HMReconciliation",
+    "HaarWaveletExpansion",
+    "HermiteExpansion",
+    "HybridProbabilisticExpansion",
+    "HyperbolicExpansion",
+    "HypernetReconciliation",
+    "IdentityExpansion",
+    "IdentityReconciliation",
+    "IdentityRemainder",
+    "InverseQuadraticRBFExpansion",
+    "JacobiExpansion",
+    "LPHMReconciliation",
+    "LaguerreExpansion",
+    "LaplaceExpansion",
+    "LegendreExpansion",
+    "LinearExpansion",
+    "LinearRemainder",
+    "LowRankReconciliation",
+    "LucasExpansion",
+    "MaskingReconciliation",
+    "MeyerWaveletExpansion",
+    "NestedExpansion",
+    "NormalExpansion",
+    "PolynomialExpansion",
+    "RPNHead",
+    "RPNLayer",
+    "RandomMatrixAdaptionReconciliation",
+    "RandomMatrixHypernetReconciliation",
+    "ReciprocalExpansion",
+    "Reconciliation",
+    "Recurrence",
+    "Remainder",
+    "ReverseBesselExpansion",
+    "RickerWaveletExpansion",
+    "ShannonWaveletExpansion",
+    "Structure",
+    "TaylorExpansion",
+    "TensorTrainReconciliation",
+    "TrigonometricExpansion",
+    "WaveletExpansion",
+    "ZeroRemainder",
+    "kan",
+    "kernel_machine",
+    "mlp",
+    "taylor_network",
+]

@@ -72,15 +72,23 @@ class RPNHead(TensorNetwork):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.m, self.n, self.channels = positive("m", m), positive("n", n), positive("channels", channels, _MOST_CHANNELS)
+        self.m, self.n, self.channels = (
+            positive("m", m),
+            positive("n", n),
+            positive("channels", channels, _MOST_CHANNELS),
+        )
         self.memory_budget = positive("memory_budget", memory_budget)
         self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
         self.expansion = _part("expansion", expansion, Expansion, IdentityExpansion)
-        self.reconciliation = _part("reconciliation", reconciliation, Reconciliation, IdentityReconciliation)
+        self.reconciliation = _part(
+            "reconciliation", reconciliation, Reconciliation, IdentityReconciliation
+        )
         self.remainder = _part("remainder", remainder, Remainder, ZeroRemainder)
 
         raw = self.expansion.structure(m)
-        self._normalizes = self.expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
+        self._normalizes = (
+            self.expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
+        )
         self._features = raw if self._normalizes else self.expansion.finished_structure(m)
         factors = self.reconciliation.factors_for(n, self._features)
         self._check_budget(factors, dtype)
@@ -111,7 +119,9 @@ class RPNHead(TensorNetwork):
 
     def _add_weight(self, factors: dict[str, Factor], channel: int) -> dict[str, Node]:
         nodes, dangling = {}, {}  # type: ignore[var-annotated]
-        for name, values in initial_values(factors, self._features.size).items():
+        for name, values in initial_values(
+            factors, self._features.size, self.reconciliation.gain
+        ).items():
             kind, axes = ParamNode if factors[name].trainable else Node, list(factors[name].axes)
             nodes[name] = node = kind(None, axes, f"{name}_({channel})", self, tensor=values)
             for axis in axes:
@@ -158,8 +168,12 @@ class RPNHead(TensorNetwork):
     def _product(self, x: Tensor) -> Tensor:
         if not self._normalizes:
             return self._replay("contract", self.expansion.finished_factors(x))
-        factors = self.expansion.factors(self.expansion.preprocess(x) if self.expansion.preprocess else x)
-        return of_normalized(lambda padded: self._replay("contract", padded), factors, self._features)
+        factors = self.expansion.factors(
+            self.expansion.preprocess(x) if self.expansion.preprocess else x
+        )
+        return of_normalized(
+            lambda padded: self._replay("contract", padded), factors, self._features
+        )
 
     def _product_within_budget(self, x: Tensor) -> Tensor:
         per_sample = max(self._features.sizes) * x.element_size()
@@ -188,17 +202,35 @@ class RPNHead(TensorNetwork):
         """Return the constructor arguments of a head that this one's state dict loads into."""
         names = ("m", "n", "expansion", "reconciliation", "remainder", "channels", "memory_budget")
         steps = {name: getattr(self, name).arguments() for name in ("preprocess", "postprocess")}
-        return {**{name: getattr(self, name) for name in names}, "bias": self.bias is not None, **steps}
+        return {
+            **{name: getattr(self, name) for name in names},
+            "bias": self.bias is not None,
+            **steps,
+        }
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters())
-        parts = [self.expansion, self.reconciliation, *[self.remainder] * (not isinstance(self.remainder, ZeroRemainder))]
-        steps = [f"{name}={steps}" for name, steps in self.config().items() if name.endswith("process") and steps]
-        lines = [f"{self.m} -> {self._features.size:,} features -> {self.n}, parameters={count:,}", *parts, *steps]
+        parts = [
+            self.expansion,
+            self.reconciliation,
+            *[self.remainder] * (not isinstance(self.remainder, ZeroRemainder)),
+        ]
+        steps = [
+            f"{name}={steps}"
+            for name, steps in self.config().items()
+            if name.endswith("process") and steps
+        ]
+        lines = [
+            f"{self.m} -> {self._features.size:,} features -> {self.n}, parameters={count:,}",
+            *parts,
+            *steps,
+        ]
         return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
 
 def _part(name: str, given: Any, kind: type, default: type) -> Any:
     if given is not None and not isinstance(given, kind):
-        raise TypeError(f"{name} must be an instance of a subclass of {kind.__name__}, got {given!r}")
+        raise TypeError(
+            f"{name} must be an instance of a subclass of {kind.__name__}, got {given!r}"
+        )
     return (default() if given is None else given).claimed()

@@ -17,7 +17,11 @@ _FUSIONS = ("mean", "sum", "product", "concat", "learned")
 
 
 def _modules(name: str, given: Sequence[Any], kinds: tuple[type, ...]) -> nn.ModuleList:
-    if not isinstance(given, list | tuple | nn.ModuleList) or not given or not all(isinstance(m, kinds) for m in given):
+    if (
+        not isinstance(given, list | tuple | nn.ModuleList)
+        or not given
+        or not all(isinstance(m, kinds) for m in given)
+    ):
         raise TypeError(f"{name} must be a list of one or more {kinds[0].__name__}, got {given!r}")
     return nn.ModuleList(given)
 
@@ -41,9 +45,14 @@ class RPNLayer(nn.Module):
         sizes = [(head.m, head.n) for head in heads]
         if len({size[0] if fusion == "concat" else size for size in sizes}) > 1:
             raise ShapeError(f"heads of the sizes {sizes} cannot be joined by {fusion!r}")
-        self.m, self.n = heads[0].m, sum(head.n for head in heads) if fusion == "concat" else heads[0].n
+        self.m, self.n = (
+            heads[0].m,
+            sum(head.n for head in heads) if fusion == "concat" else heads[0].n,
+        )
         if fusion == "learned":
-            self.head_weights = nn.Parameter(heads[0]._like().new_full((len(heads),), 1 / len(heads)))
+            self.head_weights = nn.Parameter(
+                heads[0]._like().new_full((len(heads),), 1 / len(heads))
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [head(x) for head in self.heads]
@@ -66,10 +75,14 @@ class RPN(nn.Module):
     def __init__(self, layers: Sequence[RPNLayer | RPNHead]) -> None:
         super().__init__()
         given = _modules("layers", layers, (RPNLayer, RPNHead))
-        self.layers: Any = nn.ModuleList([RPNLayer([it]) if isinstance(it, RPNHead) else it for it in given])
+        self.layers: Any = nn.ModuleList(
+            [RPNLayer([it]) if isinstance(it, RPNHead) else it for it in given]
+        )
         for number, (a, b) in enumerate(pairwise(self.layers)):
             if a.n != b.m:
-                raise ShapeError(f"layer {number} has {a.n} outputs, but the next takes {b.m} inputs")
+                raise ShapeError(
+                    f"layer {number} has {a.n} outputs, but the next takes {b.m} inputs"
+                )
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
@@ -79,4 +92,6 @@ class RPN(nn.Module):
     def explain(self, batch_size: int = 64) -> str:
         """Describe the plan of each head."""
         heads = [(name, m) for name, m in self.named_modules() if isinstance(m, RPNHead)]
-        return Explanation("\n\n".join(f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads))
+        return Explanation(
+            "\n\n".join(f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads)
+        )

@@ -20,11 +20,16 @@ def of_normalized(
     are all ones, so ``product(1)`` is one more sample. The sum over an outer product is the product
     of the factors' sums, and likewise for squares.
     """
-    outputs = product([torch.nn.functional.pad(factor, (0, 0, 0, 1), value=1.0) for factor in factors])
+    outputs = product(
+        [torch.nn.functional.pad(factor, (0, 0, 0, 1), value=1.0) for factor in factors]
+    )
     raw, of_ones = outputs.split_with_sizes([outputs.shape[0] - 1, 1])
     # The variance is a difference, and high powers can overflow, so use doubles where they exist.
     wide = torch.float32 if outputs.device.type == "mps" else torch.float64
-    sums = [torch.stack([factor, factor * factor]).sum(2, keepdim=True, dtype=wide) for factor in factors]
+    sums = [
+        torch.stack([factor, factor * factor]).sum(2, keepdim=True, dtype=wide)
+        for factor in factors
+    ]
     first, *others = [reduce(mul, [sums[i] for i in block]) for block in features.blocks]
     mean, square = (sum(others, first) / float(features.size)).unbind()
     scale = (square.addcmul(mean, mean, value=-1).relu() + LAYER_NORM_EPS).rsqrt()

@@ -32,11 +32,17 @@ class Part(nn.Module):
                 if all(p.kind != p.VAR_KEYWORD for p in parameters):
                     break
         values = {name: getattr(self, name, None) for name in names if name != "args"}
-        return {name: v.arguments() if isinstance(v, Processing) else v for name, v in values.items()}
+        return {
+            name: v.arguments() if isinstance(v, Processing) else v for name, v in values.items()
+        }
 
     def __repr__(self) -> str:
         given = {name: value for name, value in self.config().items() if value is not None}
-        shown = [f"{name}={value!r}" for name, value in given.items() if not (isinstance(value, list) and not value)]
+        shown = [
+            f"{name}={value!r}"
+            for name, value in given.items()
+            if not (isinstance(value, list) and not value)
+        ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

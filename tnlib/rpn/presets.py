@@ -2,16 +2,27 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 from itertools import pairwise
+from typing import Any
 
-from tnlib.rpn.expansions.basic import BSplineExpansion, GaussianRBFExpansion, IdentityExpansion, InverseQuadraticRBFExpansion
+from tnlib.rpn.expansions.base import TaylorExpansion
+from tnlib.rpn.expansions.basic import (
+    BSplineExpansion,
+    GaussianRBFExpansion,
+    IdentityExpansion,
+    InverseQuadraticRBFExpansion,
+)
 from tnlib.rpn.head import RPNHead
 from tnlib.rpn.layers import RPN
 from tnlib.rpn.processing import Steps
+from tnlib.rpn.reconciliations.products import DualLPHMReconciliation
 from tnlib.rpn.remainders import LinearRemainder
 
-_KERNELS = {"linear": IdentityExpansion, "gaussian": GaussianRBFExpansion, "inverse_quadratic": InverseQuadraticRBFExpansion}
+_KERNELS = {
+    "linear": IdentityExpansion,
+    "gaussian": GaussianRBFExpansion,
+    "inverse_quadratic": InverseQuadraticRBFExpansion,
+}
 
 
 def _sizes(dims: Sequence[int]) -> list[tuple[int, int]]:
@@ -45,3 +56,16 @@ def kernel_machine(m: int, n: int, kernel: str = "gaussian", **options: Any) -> 
     if kernel not in _KERNELS:
         raise ValueError(f"kernel must be one of {list(_KERNELS)}, got {kernel!r}")
     return RPN([RPNHead(m, n, _KERNELS[kernel](**options), bias=True)])
+
+
+def taylor_network(dims: Sequence[int] = (784, 64, 64, 10), r: int = 5) -> RPN:
+    """Return layers of normalized order-2 Taylor features, with dual LPHM weights of rank ``r``.
+
+    Example:
+        >>> sum(parameter.numel() for parameter in taylor_network().parameters())
+        9330
+    """
+    expansion = TaylorExpansion(d=2, postprocess="layer_norm")
+    return RPN(
+        [RPNHead(m, n, expansion, DualLPHMReconciliation(q=m, r=r)) for m, n in _sizes(dims)]
+    )

@@ -73,7 +73,9 @@ class Processing(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.is_bound:
-            raise ValueError("'batch_norm' gets its size from a head; alone, give nn.BatchNorm1d(size)")
+            raise ValueError(
+                "'batch_norm' gets its size from a head; alone, give nn.BatchNorm1d(size)"
+            )
         for step in self._modules.values():
             x = step(x)  # type: ignore[misc]
         return x

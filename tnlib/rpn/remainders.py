@@ -58,7 +58,9 @@ class IdentityRemainder(Remainder):
 
     def bind(self, m: int, n: int) -> None:
         if m != n:
-            raise ShapeError(f"IdentityRemainder needs as many outputs as inputs, got {m} -> {n}; use LinearRemainder")
+            raise ShapeError(
+                f"IdentityRemainder needs as many outputs as inputs, got {m} -> {n}; use LinearRemainder"
+            )
         super().bind(m, n)
 
     def map(self, x: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
 """Converts data, as users pass it, into what a model takes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler, Subset, TensorDataset, default_collate
 
 from tnlib.devices import device_of, dtype_of
 from tnlib.embeddings import Basis
@@ -55,9 +52,12 @@ class Cleaner:
     def __init__(self, model: nn.Module) -> None:
         self.dtype, self.device = dtype_of(model), device_of(model)
         self.embedding = getattr(model, "embedding", None)
-        self.takes_indices = isinstance(self.embedding, Basis) or any(
-            isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()
-        )
+        # Integers below this are categories, and not pixels.
+        self.n_categories = getattr(model, "n_categories", 0)
+        if isinstance(self.embedding, Basis):
+            self.n_categories = self.embedding.dim
+        if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()):
+            self.n_categories = math.inf
 
     def __call__(self, pair: Any) -> Batch:
         x, y = _pair(pair)
@@ -77,12 +77,9 @@ class Cleaner:
 
     def _inputs(self, values: Any) -> Tensor:
         x = as_tensor(values, "x")
-        if x.dtype == torch.uint8 and x.numel():
-            levels = self.embedding.dim if isinstance(self.embedding, Basis) else 2
-            indexes_table = self.takes_indices and not isinstance(self.embedding, Basis)
-            if x.max() >= levels and not indexes_table:
-                return self._floats(x).div_(255)
-        if self.takes_indices and not (x.is_floating_point() or x.is_complex()):
+        if x.dtype == torch.uint8 and x.numel() and int(x.max()) >= max(2, self.n_categories):
+            return self._floats(x).div_(255)
+        if self.n_categories and not (x.is_floating_point() or x.is_complex()):
             return x.long()
         x = self._floats(x)
         low, high = _check_finite(x, "x")
@@ -112,5 +109,3 @@ def _check_finite(tensor: Tensor, name: str) -> tuple[float, float]:
         row = int((~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[0])
         raise ValueError(f"{name} has NaN or infinite values, first in sample {row}")
     return low, high
-
-

@@ -66,7 +66,9 @@ class Tally:
             losses = torch.stack(self.losses).cpu().double() @ torch.tensor(self.counts).double()
             sums = [float(losses), float(torch.stack(self.correct).sum()), sum(self.counts)]
         loss, correct, count = world.total(sums, self.device)
-        return Evaluation(loss / count, correct / count if self.task.has_accuracy else None, int(count))
+        return Evaluation(
+            loss / count, correct / count if self.task.has_accuracy else None, int(count)
+        )
 
 
 def measure(

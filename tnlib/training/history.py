@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tnlib.training.evaluation import Evaluation
+
 
 @dataclass(repr=False)
 class History:
@@ -30,10 +32,19 @@ class History:
     def __len__(self) -> int:
         return len(self.loss)
 
+    def add(self, trained: Evaluation, validated: Evaluation | None) -> None:
+        """Append one epoch's results."""
+        for prefix, result in (("", trained), ("val_", validated)):
+            for name in ("loss", "accuracy"):
+                if getattr(result, name, None) is not None:
+                    getattr(self, prefix + name).append(getattr(result, name))
+
     def latest(self) -> str:
         """Return the last epoch's figures as text."""
         names = ("loss", "accuracy", "val_loss", "val_accuracy")
-        return ", ".join(f"{name}={values[-1]:.4g}" for name in names if (values := getattr(self, name)))
+        return ", ".join(
+            f"{name}={values[-1]:.4g}" for name in names if (values := getattr(self, name))
+        )
 
     def __repr__(self) -> str:
         return f"History({len(self)} epochs in {sum(self.seconds):.1f} s: {self.latest()})"

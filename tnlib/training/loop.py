@@ -146,7 +146,9 @@ def _saved_run(checkpoint: PathLike | None, resume: bool) -> Any:
         path.parent.mkdir(parents=True, exist_ok=True)  # Fails now, and not after an epoch.
         return None
     if not resume:
-        raise FileExistsError(f"{checkpoint} exists; pass resume=True to go on from it, or remove it")
+        raise FileExistsError(
+            f"{checkpoint} exists; pass resume=True to go on from it, or remove it"
+        )
     return resuming.read(path)
 
 
@@ -164,7 +166,9 @@ class _Run:
     history: History = field(default_factory=History)
     best: tuple[tuple[float, float], dict[str, Any]] | None = None
 
-    def train(self, epochs: int, patience: int | None, progress: bool, save: Callable[[], Any]) -> None:
+    def train(
+        self, epochs: int, patience: int | None, progress: bool, save: Callable[[], Any]
+    ) -> None:
         history, n_steps = self.history, self.source.n_batches(self.batch_size)
         bar = tqdm(
             total=epochs * n_steps,
@@ -205,18 +209,20 @@ class _Run:
         return tally.result(world)
 
     def _record(self, trained: Evaluation) -> None:
-        history, result = self.history, trained
+        history, task = self.history, self.stepper.task
+        result = (
+            None if self.held_out is None else measure(self.model, self.held_out, task, self.world)
+        )
+        history.add(trained, result)
         history.lr.append(self.rate)
-        history.loss.append(trained.loss)
-        history.accuracy += [] if trained.accuracy is None else [trained.accuracy]
-        if self.held_out is not None:
-            result = measure(self.model, self.held_out, self.stepper.task, self.world)
-            history.val_loss.append(result.loss)
-            history.val_accuracy += [] if result.accuracy is None else [result.accuracy]
-            if not math.isnan(result.loss) and (self.best is None or result.score > self.best[0]):
-                self.best = (result.score, copy.deepcopy(self.model.state_dict()))
-                history.best_epoch = len(history) - 1
-        self.schedule.after_epoch(result.loss)
+        if (
+            result
+            and not math.isnan(result.loss)
+            and (self.best is None or result.score > self.best[0])
+        ):
+            self.best = (result.score, copy.deepcopy(self.model.state_dict()))
+            history.best_epoch = len(history) - 1
+        self.schedule.after_epoch((result or trained).loss)
 
     def save(self, path: PathLike, shape: dict[str, int]) -> None:
         scheduler = self.schedule.scheduler
@@ -232,7 +238,11 @@ class _Run:
         self.world.from_main(lambda: resuming.write(path, self.model, state))
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.seed, self.history, self.best = state["seed"], History(**state["history"]), state["best"]
+        self.seed, self.history, self.best = (
+            state["seed"],
+            History(**state["history"]),
+            state["best"],
+        )
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         self.stepper.n_steps = len(self.history) * self.source.n_batches(self.batch_size)
         if self.schedule.scheduler is not None:

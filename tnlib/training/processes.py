@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from tnlib.training.cleaning import Batch, length, select
 
@@ -74,9 +74,15 @@ def current_world() -> World:
     """Join the process group if ``torchrun`` started this process."""
     if not dist.is_available():
         return World()
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
+    if (
+        not dist.is_initialized()
+        and int(os.environ.get("WORLD_SIZE", "1")) > 1
+        and "RANK" in os.environ
+    ):
         if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+            torch.cuda.set_device(
+                int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+            )
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()

@@ -45,7 +45,9 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value.item()
     if value is None or isinstance(value, int | float | str):
         return value
-    raise TypeError(f"a checkpoint cannot hold the {type(value).__name__} in this optimizer or scheduler")
+    raise TypeError(
+        f"a checkpoint cannot hold the {type(value).__name__} in this optimizer or scheduler"
+    )
 
 
 def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -57,7 +59,13 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if kind == "tensor":
         return tensors[content]
     items = _decode(content, tensors)
-    return tuple(items) if kind == "tuple" else Counter(dict(items)) if kind == "counter" else dict(items)
+    return (
+        tuple(items)
+        if kind == "tuple"
+        else Counter(dict(items))
+        if kind == "counter"
+        else dict(items)
+    )
 
 
 def write(path: files.PathLike, model: nn.Module, state: dict[str, Any]) -> None:
@@ -70,6 +78,8 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the model's state dict, and the state of training."""
     header, tensors = files.read(path)
     if "training" not in header:
-        raise CheckpointError(f"{path} is a model, but no checkpoint of fit; load it with tnlib.load")
+        raise CheckpointError(
+            f"{path} is a model, but no checkpoint of fit; load it with tnlib.load"
+        )
     weights = {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
     return weights, _decode(header["training"], tensors)

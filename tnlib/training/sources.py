@@ -1,17 +1,22 @@
 """Yields batches from tensors, data sets and loaders."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler, Subset, TensorDataset, default_collate
-
-from tnlib.devices import device_of, dtype_of
-from tnlib.embeddings import Basis
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from tnlib.training.cleaning import Batch, Cleaner, each, length, select
 
@@ -43,7 +48,9 @@ class Source:
     def _order(self, seed: int | None) -> Tensor:
         if seed is None:
             return torch.arange(self.n_samples, device="cpu")
-        return torch.randperm(self.n_samples, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return torch.randperm(
+            self.n_samples, generator=torch.Generator().manual_seed(seed), device="cpu"
+        )
 
     def batches(self, batch_size: int, seed: int | None = None) -> Iterator[Batch]:
         """Yield all samples on the model's device: in order, or shuffled by ``seed``."""
@@ -143,7 +150,9 @@ class Loader(Source):
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader
-        if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.sampler, RandomSampler | SequentialSampler):
+        if isinstance(loader.dataset, IterableDataset) or not isinstance(
+            loader.sampler, RandomSampler | SequentialSampler
+        ):
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
         return Items(self.clean, loader.dataset, loader.collate_fn).split(fraction)
 
@@ -171,5 +180,7 @@ def as_source(data: Any, model: nn.Module) -> Source:
         return Items(clean, data)
     if not isinstance(data, list | tuple | Tensor) and not hasattr(data, "__array__"):
         hint = "; pass its .train or .test" if hasattr(data, "train") else ""
-        raise TypeError(f"expected (x, y), a Dataset or a DataLoader, got {type(data).__name__}{hint}")
+        raise TypeError(
+            f"expected (x, y), a Dataset or a DataLoader, got {type(data).__name__}{hint}"
+        )
     return Tensors(clean, clean(data))

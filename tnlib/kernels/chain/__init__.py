@@ -55,12 +55,12 @@ def _products(layout: ChainLayout, x: Tensor, weights: list[Tensor]) -> Sequence
     elif torch.compiler.is_compiling():
         results = chain_operator(layout.text, x, weights, keep)[:2]
         results = (results[0], results[1].detach())
-    elif backend_for(x) is portable or not (len(x) and all(map(is_plain, [x, *weights]))):
+    elif backend_for(layout, x) is portable or not (len(x) and all(map(is_plain, [x, *weights]))):
         results = portable.products(layout, x, weights)
     elif keep:
         return FusedSweep.apply(layout, x, *weights)
     else:
-        results = backend_for(x).forward(layout, x, weights, False)[:2]
+        results = backend_for(layout, x).forward(layout, x, weights, False)[:2]
     return [*results, *[spare_of(weights, spare) for spare in layout.spares]]
 
 

@@ -24,7 +24,7 @@ class FusedSweep(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layout: ChainLayout, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.layout, ctx.backend = layout, backend_for(x)
+        ctx.layout, ctx.backend = layout, backend_for(layout, x)
         ends, exponents, states = ctx.backend.forward(layout, x, weights, True)
         ctx.save_for_backward(states, exponents, x, *weights)
         ctx.mark_non_differentiable(exponents)
@@ -64,13 +64,14 @@ def chain_operator(
     layout: str, x: Tensor, weights: list[Tensor], keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The forward pass as one opaque operator, so that compiled graphs do not grow with a chain."""
-    return backend_for(x).forward(parse_layout(layout), x, weights, keep)
+    parsed = parse_layout(layout)
+    return backend_for(parsed, x).forward(parsed, x, weights, keep)
 
 
 @chain_operator.register_fake
 def _(layout: str, x: Tensor, weights: list[Tensor], keep: bool) -> tuple[Tensor, Tensor, Tensor]:
     parsed, batch = parse_layout(layout), x.shape[0]
-    n_saved = backend_for(x).n_saved(parsed, batch, x.element_size()) if keep else 0
+    n_saved = backend_for(parsed, x).n_saved(parsed, batch, x.element_size()) if keep else 0
     real = torch.promote_types(x.dtype.to_real(), torch.float32)
     exponents = x.new_empty(batch, parsed.n_rows, dtype=real)
     return x.new_empty(batch, parsed.n_ends), exponents, x.new_empty(n_saved)
@@ -80,7 +81,8 @@ def _(layout: str, x: Tensor, weights: list[Tensor], keep: bool) -> tuple[Tensor
 def _backward_operator(
     layout: str, x: Tensor, weights: list[Tensor], states: Tensor, grad: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    return backend_for(x).backward(parse_layout(layout), x, weights, states, grad, *needs)
+    parsed = parse_layout(layout)
+    return backend_for(parsed, x).backward(parsed, x, weights, states, grad, *needs)
 
 
 @_backward_operator.register_fake
@@ -100,7 +102,12 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 def _pull_back(ctx: Any, grad_ends: Tensor, *_: Tensor) -> Any:
     states, x, *weights = ctx.saved_tensors
     grad_x, *grads = _backward_operator(ctx.layout, x, weights, states, grad_ends, ctx.needs)
-    return None, grad_x if ctx.needs[0] else None, [g if ctx.needs[1] else None for g in grads], None
+    return (
+        None,
+        grad_x if ctx.needs[0] else None,
+        [g if ctx.needs[1] else None for g in grads],
+        None,
+    )
 
 
 chain_operator.register_autograd(_pull_back, setup_context=_save)

@@ -9,18 +9,28 @@ A back end is a module with three functions, for contiguous tensors of one dtype
 - ``n_saved(layout, batch, itemsize)`` returns the length of the states.
 """
 
+import os
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from tnlib.kernels.chain import portable
+from tnlib.planning.layout import ChainLayout
+
+_WIDEST_FOR_TRITON = 128  # Wider cores do not fit a program's shared memory.
 
 
-def backend_for(x: Tensor) -> ModuleType:
+def backend_for(layout: ChainLayout, x: Tensor) -> ModuleType:
     """Return the fastest back end for the device and dtype of ``x``."""
     if x.is_cpu and x.dtype in (torch.float32, torch.float64):
         from tnlib.kernels.chain import cpu  # Importing Numba takes a while.
 
         return cpu
+    # Triton is opt-in until it has passed the tests on a real GPU.
+    if x.is_cuda and x.dtype == torch.float32 and os.environ.get("TNLIB_TRITON") == "1":
+        if layout.n_rows == len(layout.arms) and layout.widest <= _WIDEST_FOR_TRITON:
+            from tnlib.kernels.chain import gpu
+
+            return gpu
     return portable

@@ -131,7 +131,14 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
 
 @inlined
 def _core_gradient(
-    shape: Any, chunk: Any, left: Matrix, features: Matrix, right: Matrix, work: Any, out: Array, adds: bool
+    shape: Any,
+    chunk: Any,
+    left: Matrix,
+    features: Matrix,
+    right: Matrix,
+    work: Any,
+    out: Array,
+    adds: bool,
 ) -> None:
     """Write or add ``sum_b left[l, b] * features[i, b] * right[r, b]`` to the flat ``out``."""
     n_left, phys, n_right = shape
@@ -178,7 +185,15 @@ def _backward(
         turned = (_core(weights, sites, s, states), ZERO, step)
         product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
         if len(grad_x) and column >= 0:
-            _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, (core, ZERO, lanes))
+            _fold(
+                phys,
+                n_in,
+                lanes,
+                (outer[0], ZERO, phys_step),
+                bond_step,
+                state,
+                (core, ZERO, lanes),
+            )
             for lane in range(count):
                 for i in range(phys):
                     grad_x[x[1] + lane * x[2] + column + i] += core[i * lanes + lane]

@@ -123,7 +123,9 @@ def _places(tensors: Sequence[Tensor]) -> np.ndarray:
     return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
 
 
-def _launch(tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray) -> None:
+def _launch(
+    tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
+) -> None:
     given = (x, _places(weights), *arrays)
     jit.launch(compiled, tables, given, n_tasks=len(tables[0]), scratch=int(tables[3][-1]))
 
@@ -166,7 +168,16 @@ def backward(
         for weight, start, stop in _geometry(layout).gaps:
             jit.flat(replica[weight])[start:stop] = 0
     places = np.array([_places(replica) for replica in replicas])
-    _launch(tables, weights, flat, jit.flat(grad_ends), flat[:0], jit.flat(saved), places, grad_x.ravel())
+    _launch(
+        tables,
+        weights,
+        flat,
+        jit.flat(grad_ends),
+        flat[:0],
+        jit.flat(saved),
+        places,
+        grad_x.ravel(),
+    )
     for replica in replicas[1:]:
         for total, part in zip(replicas[0], replica, strict=True):
             total.add_(part)

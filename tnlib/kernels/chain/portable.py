@@ -29,8 +29,7 @@ def _positions(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tenso
     Short arms are filled out with identity cores, whose feature is the constant one.
     """
     sites = [site for arm in layout.arms for site in arm.sites]
-    bond = max(max(site.n_in, site.n_out) for site in sites)
-    phys = max(site.phys for site in sites)
+    bond, phys = layout.widest, max(site.phys for site in sites)
     lead = (max(len(arm.sites) for arm in layout.arms), len(layout.arms))
     cores = np.full((*lead, bond, phys, bond), _ZERO, dtype=np.int32)
     columns = np.full((*lead, phys), _ZERO, dtype=np.int32)
@@ -121,4 +120,7 @@ def backward(
     pull = torch.func.vjp(lambda x, *weights: products(layout, x, weights)[0], x, *weights)[1]
     needs = [needs_x] + [needs_weights] * len(weights)
     pairs = zip(pull(grad_ends), needs, strict=True)
-    return [grad.clone(memory_format=torch.contiguous_format) if need else x.new_empty(0) for grad, need in pairs]
+    return [
+        grad.clone(memory_format=torch.contiguous_format) if need else x.new_empty(0)
+        for grad, need in pairs
+    ]

@@ -25,7 +25,9 @@ def gather(table: Table, flat: Tensor) -> Tensor:
     return flat.index_select(0, positions.flatten()).view(positions.shape)
 
 
-def _portable(plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+def _portable(
+    plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor
+) -> Tensor:
     margin, batch, device = plan.width - plan.stride, x.shape[0], x.device
     windows = functional.pad(weights, (margin, margin)).unfold(1, plan.width, plan.stride)
     dots = (windows.transpose(0, 1).flatten(0, 1) @ x.T).view(plan.n_windows, len(weights), batch)
@@ -53,7 +55,9 @@ class _Fused(torch.autograd.Function):
         return None, None, *ctx.pull_back(ctx.settings[0], *tensors, dots, grad, needs)
 
 
-def regroup(plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+def regroup(
+    plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor
+) -> Tensor:
     """Compute ``kron(u, x).view(-1, length) @ weights.T`` for each sample; see ``Regrouping``.
 
     Args:

@@ -26,7 +26,15 @@ GROUP = 12  # Windows whose gradients are computed before they are added up.
 
 @called
 def _spread(
-    into: Array, by: Array, at: Array, rank: int, lanes: int, out: Matrix, a: Matrix, b: Matrix, steps: Any
+    into: Array,
+    by: Array,
+    at: Array,
+    rank: int,
+    lanes: int,
+    out: Matrix,
+    a: Matrix,
+    b: Matrix,
+    steps: Any,
 ) -> None:
     """Compute ``out[into[p], r] += a[by[p], r] * b[at[p], r]`` for every piece and rank.
 
@@ -84,21 +92,45 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
                 product(n_windows, lanes, width, (weights, r * span, stride), one, turned, out)
             transpose(count, n_rows, own_u, turned)
             fill(n_targets * rank, lanes, own_segments, 0.0)
-            _spread(targets, windows, rows, rank, lanes, own_segments, own_dots, turned, (one, ZERO))
+            _spread(
+                targets, windows, rows, rank, lanes, own_segments, own_dots, turned, (one, ZERO)
+            )
             continue
 
         transpose(count, n_rows, own_u, turned)
         fill(n_windows * rank, lanes, (grad_dots, ZERO, step), 0.0)
-        _spread(windows, targets, rows, rank, lanes, (grad_dots, ZERO, step), own_segments, turned, (one, ZERO))
+        _spread(
+            windows,
+            targets,
+            rows,
+            rank,
+            lanes,
+            (grad_dots, ZERO, step),
+            own_segments,
+            turned,
+            (one, ZERO),
+        )
         if len(grad_u):
             fill(n_rows, lanes, grad_turned, 0.0)
-            _spread(rows, targets, windows, rank, lanes, grad_turned, own_segments, own_dots, (ZERO, one))
+            _spread(
+                rows,
+                targets,
+                windows,
+                rank,
+                lanes,
+                grad_turned,
+                own_segments,
+                own_dots,
+                (ZERO, one),
+            )
             transpose(n_rows, count, grad_turned, (grad_u, sample * n_rows, n_rows))
         if len(grad_x):
             fill(width, lanes, turned, 0.0)
             for r in range(rank):
                 of_rank = (grad_dots, r * step, rank * step)
-                product(width, lanes, n_windows, (weights, r * span, one), stride, of_rank, grad_turned)
+                product(
+                    width, lanes, n_windows, (weights, r * span, one), stride, of_rank, grad_turned
+                )
                 for at in range(0, width * step, length):
                     store(turned[0], at, add(load(turned[0], at), load(grad_turned[0], at)))
             transpose(width, count, turned, (grad_x, sample * width, width))
@@ -109,8 +141,13 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
                 for j in range(width):
                     plain[i * padded + j] = x[(sample + i) * width + j]
             for r in range(rank):
-                of_rank, out_row = (grad_dots, r * step, rank * step), grad_weights[task][r * span :]
-                _add_weight_gradient(n_windows, stride, count, of_rank, (plain, ZERO, padded), spare, out_row)
+                of_rank, out_row = (
+                    (grad_dots, r * step, rank * step),
+                    grad_weights[task][r * span :],
+                )
+                _add_weight_gradient(
+                    n_windows, stride, count, of_rank, (plain, ZERO, padded), spare, out_row
+                )
     restore_mode(mode)
 
 

@@ -23,19 +23,35 @@ def _tables(
     """Return the integer arguments of the kernel: tasks, pieces, scratch bounds and sizes."""
     pitch, width = jit.round_up(batch, length), jit.round_up(plan.width, length)
     work = pitch * rank * (plan.n_windows * plan.width + 8 * plan.rows.array.size)
-    tasks = jit.cut_batch(batch, length, max(1, min(threads, pitch // length, work // jit.WORK_PER_THREAD // 4)))
+    tasks = jit.cut_batch(
+        batch, length, max(1, min(threads, pitch // length, work // jit.WORK_PER_THREAD // 4))
+    )
     lanes = min(CHUNK, jit.round_up(max(stop - start for start, stop in tasks), length))
     step = lanes + (length if lanes > 4 * length else 0)  # Odd steps spread over the cache sets.
     turned = max(n_rows, plan.width) * step
     for_backward = (plan.n_windows * rank * step, turned, lanes * width, compiled.GROUP * width)
-    bounds = np.array([0, *accumulate([turned, *[size * backward for size in for_backward]])], dtype=np.int64)
+    bounds = np.array(
+        [0, *accumulate([turned, *[size * backward for size in for_backward]])], dtype=np.int64
+    )
     n_targets = plan.copies * plan.n_segments
-    sizes = (int(backward), n_rows, plan.width, rank, plan.n_windows, plan.stride, n_targets, pitch, step)
+    sizes = (
+        int(backward),
+        n_rows,
+        plan.width,
+        rank,
+        plan.n_windows,
+        plan.stride,
+        n_targets,
+        pitch,
+        step,
+    )
     pieces = (plan.rows.array, plan.windows.array, plan.targets.array)
     return np.array(tasks, dtype=np.int64), *pieces, bounds, sizes
 
 
-def _prepare(plan: Regrouping, u: Tensor, x: Tensor, weights: Tensor, backward: bool) -> tuple[Any, ...]:
+def _prepare(
+    plan: Regrouping, u: Tensor, x: Tensor, weights: Tensor, backward: bool
+) -> tuple[Any, ...]:
     """Return the tables, and the inputs as arrays, with zeros around each row of the weights."""
     flat, margin, rank = jit.flat(x), plan.width - plan.stride, weights.shape[0]
     length = VECTOR_BYTES // flat.itemsize
@@ -57,18 +73,28 @@ def forward(
     (*_, rank, n_windows, _, n_targets, pitch, _), dtype = tables[-1], inputs[0].dtype
     dots, segments = [jit.aligned(n * rank * pitch, dtype) for n in (n_windows, n_targets)]
     _launch(tables, *inputs, dots, segments, dots[:0], dots[:0], np.empty((1, 0), dtype))
-    return torch.from_numpy(segments.reshape(n_targets, *ranks, pitch)[..., : len(x)]), torch.from_numpy(dots)
+    return torch.from_numpy(
+        segments.reshape(n_targets, *ranks, pitch)[..., : len(x)]
+    ), torch.from_numpy(dots)
 
 
 def backward(
-    plan: Regrouping, u: Tensor, x: Tensor, weights: Tensor, dots: Tensor, grad: Tensor, needs: Sequence[bool]
+    plan: Regrouping,
+    u: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    dots: Tensor,
+    grad: Tensor,
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """Return the gradients of ``u``, ``x`` and the weights, or None where not needed."""
     tables, inputs = _prepare(plan, u, x, weights, True)
     pitch, dtype, margin = tables[-1][-2], inputs[0].dtype, plan.width - plan.stride
     padded = np.zeros((*grad.shape[:-1], pitch), dtype)
     padded[..., : len(x)] = grad.numpy(force=True)
-    grad_u, grad_x = [np.empty(t.shape if need else 0, dtype) for t, need in zip((u, x), needs, strict=False)]
+    grad_u, grad_x = [
+        np.empty(t.shape if need else 0, dtype) for t, need in zip((u, x), needs, strict=False)
+    ]
     replicas = np.zeros((len(tables[0]), len(inputs[2]) * needs[2]), dtype)
     _launch(tables, *inputs, dots.numpy(), padded.ravel(), grad_u.ravel(), grad_x.ravel(), replicas)
     total = (replicas[0] if len(replicas) == 1 else replicas.sum(0)).reshape(len(weights), -1)

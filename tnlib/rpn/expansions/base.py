@@ -81,11 +81,19 @@ class Expansion(Part):
 
     def finished_factors(self, x: Tensor) -> list[Tensor]:
         """Like ``factors``, with the processing steps."""
-        return [self(x)] if self.postprocess else self.factors(self.preprocess(x) if self.preprocess else x)
+        return (
+            [self(x)]
+            if self.postprocess
+            else self.factors(self.preprocess(x) if self.preprocess else x)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0:
-            given = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            given = (
+                f"{x.dtype} of shape {tuple(x.shape)}"
+                if isinstance(x, Tensor)
+                else type(x).__name__
+            )
             raise TypeError(f"expected a floating-point tensor of shape (*batch, m), got {given}")
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         features = self.postprocess(self.expand(self.preprocess(rows)))

@@ -47,7 +47,9 @@ class LinearExpansion(Expansion):
 
     matrix: Tensor | None
 
-    def __init__(self, c: float = 1.0, matrix: Tensor | Sequence[Sequence[float]] | None = None, **steps: Any) -> None:
+    def __init__(
+        self, c: float = 1.0, matrix: Tensor | Sequence[Sequence[float]] | None = None, **steps: Any
+    ) -> None:
         super().__init__(**steps)
         self.c = c
         own = None if matrix is None else torch.as_tensor(matrix).detach() * 1.0
@@ -121,7 +123,9 @@ class BSplineExpansion(Expansion):
     The knots go on for ``d`` cells beyond ``grid_range``. Outside them, all features are zero.
     """
 
-    def __init__(self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Any) -> None:
+    def __init__(
+        self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Any
+    ) -> None:
         super().__init__(**steps)
         self.grid_range = _checked_range("grid_range", grid_range)
         self.t, self.d = positive("t", t, MOST_TERMS), d if d == 0 else positive("d", d, MOST_ORDER)
@@ -137,15 +141,23 @@ class BSplineExpansion(Expansion):
             rising = [(offset + (k - 1 - j)) * value / k for j, value in enumerate(values)]
             falling = [value - part for value, part in zip(values, rising, strict=True)]
             values = [falling[0], *map(torch.add, rising, falling[1:]), rising[-1]]
-        splines = cell.nan_to_num(float(d)).long().unsqueeze(2) + torch.arange(-d, 1, device=x.device)
+        splines = cell.nan_to_num(float(d)).long().unsqueeze(2) + torch.arange(
+            -d, 1, device=x.device
+        )
         inside = (splines >= 0) & (splines < count)
         blank = x.new_zeros(*x.shape, count)
-        return blank.scatter_add(2, splines.clamp(0, count - 1), torch.stack(values, 2) * inside).flatten(1)
+        return blank.scatter_add(
+            2, splines.clamp(0, count - 1), torch.stack(values, 2) * inside
+        ).flatten(1)
 
 
 class _RadialExpansion(Expansion):
     def __init__(
-        self, base_range: Sequence[float] = (-1, 1), num_interval: int = 10, epsilon: float = 1.0, **steps: Any
+        self,
+        base_range: Sequence[float] = (-1, 1),
+        num_interval: int = 10,
+        epsilon: float = 1.0,
+        **steps: Any,
     ) -> None:
         super().__init__(**steps)
         check_positive(epsilon=epsilon)

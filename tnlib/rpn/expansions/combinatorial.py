@@ -32,9 +32,13 @@ class CombinatorialExpansion(Expansion):
         self.d, self.with_replacement = positive("d", d, MOST_ORDER), with_replacement
 
     def _counts(self, m: int) -> dict[int, int]:
-        counts = {k: math.comb(m + (k - 1) * self.with_replacement, k) for k in range(1, self.d + 1)}
+        counts = {
+            k: math.comb(m + (k - 1) * self.with_replacement, k) for k in range(1, self.d + 1)
+        }
         if (entries := sum(k * count for k, count in counts.items())) > _MOST_ENTRIES:
-            raise ValueError(f"subsets of {m} inputs have {entries:,} entries, and the limit is {_MOST_ENTRIES:,}; lower d")
+            raise ValueError(
+                f"subsets of {m} inputs have {entries:,} entries, and the limit is {_MOST_ENTRIES:,}; lower d"
+            )
         return counts
 
     def structure(self, m: int) -> Structure:
@@ -62,4 +66,8 @@ class CombinatorialNormalExpansion(CombinatorialExpansion):
 
     def expand(self, x: Tensor) -> Tensor:
         densities = log_normal(x)
-        return densities if self.d == 1 else torch.cat([part.sum(1) for part in self._members(densities)]).T
+        return (
+            densities
+            if self.d == 1
+            else torch.cat([part.sum(1) for part in self._members(densities)]).T
+        )

@@ -102,5 +102,10 @@ class HybridProbabilisticExpansion(Expansion):
 
     def expand(self, x: Tensor) -> Tensor:
         u = _squashed(x)
-        terms = [log_normal(x), _log_cauchy(x, 0, 1), _log_gamma(u, 0.5, 0.5), _log_gamma(u, 0.5, 1)]
+        terms = [
+            log_normal(x),
+            _log_cauchy(x, 0, 1),
+            _log_gamma(u, 0.5, 0.5),
+            _log_gamma(u, 0.5, 1),
+        ]
         return torch.cat([*terms, _log_laplace(x, 0, 1), _log_gamma(u, 1, 1)], 1)

@@ -23,7 +23,9 @@ class WaveletExpansion(Powers):
         b: The distance between shifts.
     """
 
-    def __init__(self, d: int = 1, s: int = 1, t: int = 1, a: float = 2.0, b: float = 1.0, **steps: Any) -> None:
+    def __init__(
+        self, d: int = 1, s: int = 1, t: int = 1, a: float = 2.0, b: float = 1.0, **steps: Any
+    ) -> None:
         super().__init__(d, **steps)
         check_positive(a=a, b=b)
         self.s, self.t, self.a, self.b = positive("s", s, 64), positive("t", t, MOST_TERMS), a, b
@@ -86,7 +88,9 @@ class MeyerWaveletExpansion(WaveletExpansion):
         scaled = x * (2 / 3)
         above, below = scaled / 2 + 0.25, scaled / 2 - 0.25
         turn = math.pi * x
-        sides = _sinc(above) * (turn + math.pi / 4).cos() + _sinc(below) * (turn - math.pi / 4).cos()
+        sides = (
+            _sinc(above) * (turn + math.pi / 4).cos() + _sinc(below) * (turn - math.pi / 4).cos()
+        )
         return (2 * _sinc(scaled) + sides) / 3
 
 
@@ -99,7 +103,10 @@ class RickerWaveletExpansion(WaveletExpansion):
         self.sigma = sigma
 
     def wavelet(self, x: Tensor) -> Tensor:
-        scale, exponent = 2 / (math.sqrt(3 * self.sigma) * math.pi**0.25), x * x * (-0.5 / self.sigma**2)
+        scale, exponent = (
+            2 / (math.sqrt(3 * self.sigma) * math.pi**0.25),
+            x * x * (-0.5 / self.sigma**2),
+        )
         return (exponent * (2 * scale) + scale) * exponent.exp()
 
 
@@ -113,5 +120,7 @@ class DoGWaveletExpansion(WaveletExpansion):
 
     def wavelet(self, x: Tensor) -> Tensor:
         squares, root = x * x, math.sqrt(2 * math.pi)
-        first, second = [(squares * (-0.5 / s**2)).exp() / (s * root) for s in (self.sigma_1, self.sigma_2)]
+        first, second = [
+            (squares * (-0.5 / s**2)).exp() / (s * root) for s in (self.sigma_1, self.sigma_2)
+        ]
         return first - second

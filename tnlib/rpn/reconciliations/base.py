@@ -22,7 +22,7 @@ class Factor(NamedTuple):
     Attributes:
         axes: The size of each axis, by name. An axis that two factors name is a bond.
         fill: Makes the values from the shape. By default they are random, at the scale that
-            gives the whole weight a variance of ``1 / D``.
+            gives the whole weight a variance of ``gain**2 / D``.
         trainable: Whether it is a parameter. If not, it is fixed, and saved with the model.
     """
 
@@ -43,12 +43,14 @@ class Reconciliation(Part):
     Attributes:
         order: The open axes, in the row-major order in which they make up the weight.
         suggested_lr: The peak learning rate for ``fit``.
+        gain: The size of the initial outputs, relative to that of the features.
         is_prunable: Whether bonds between parameters may be pruned. Set it to False if ``weight``
             does anything along such a bond but sum over it.
     """
 
     order: tuple[str, ...] = ("n", "D")
     suggested_lr = 3e-3
+    gain = 1.0
     is_prunable = True
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
@@ -70,15 +72,17 @@ class Reconciliation(Part):
         return sum(math.prod(factor.shape) for factor in factors.values() if factor.trainable)
 
 
-def initial_values(factors: Mapping[str, Factor], D: int) -> dict[str, Tensor]:
+def initial_values(factors: Mapping[str, Factor], D: int, gain: float) -> dict[str, Tensor]:
     """Return values for the factors. Those without a fill all get the same scale."""
     counts = Counter(name for factor in factors.values() for name in factor.axes)
     sizes = {name: size for factor in factors.values() for name, size in factor.axes.items()}
     n_terms = math.prod(sizes[name] for name, count in counts.items() if count > 1)
     n_random = sum(factor.fill is None for factor in factors.values())
-    bound = math.sqrt(3) * (D * n_terms) ** (-0.5 / max(n_random, 1))
+    bound = math.sqrt(3) * (D * n_terms / gain**2) ** (-0.5 / max(n_random, 1))
     return {
-        name: factor.fill(factor.shape) if factor.fill else torch.empty(factor.shape).uniform_(-bound, bound)
+        name: factor.fill(factor.shape)
+        if factor.fill
+        else torch.empty(factor.shape).uniform_(-bound, bound)
         for name, factor in factors.items()
     }
 

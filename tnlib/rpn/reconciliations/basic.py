@@ -32,11 +32,20 @@ class ConstantReconciliation(Reconciliation):
         self.c = c
 
     def factors_for(self, n: int, features: Structure) -> dict[str, Factor]:
-        ones = {f"ones_{i}": Factor({f"x{i}": size}, constant(1), False) for i, size in enumerate(features.sizes)}
+        ones = {
+            f"ones_{i}": Factor({f"x{i}": size}, constant(1), False)
+            for i, size in enumerate(features.sizes)
+        }
         return {"c": Factor({"n": n}, constant(self.c), False), **ones}
 
     def weight(self, nodes: Nodes, n: int, features: Structure) -> Factorized:
-        return Factorized([Block([nodes["c"], *[nodes[f"ones_{i}"] for i in block]]) for block in features.blocks], n)
+        return Factorized(
+            [
+                Block([nodes["c"], *[nodes[f"ones_{i}"] for i in block]])
+                for block in features.blocks
+            ],
+            n,
+        )
 
 
 class EyeReconciliation(Reconciliation):
@@ -44,7 +53,10 @@ class EyeReconciliation(Reconciliation):
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         eye = {"eye": Factor({"n": n, "first": min(n, D)}, lambda shape: torch.eye(*shape), False)}
-        zeros = {"rows": Factor({"rows": n}, constant(0), False), "rest": Factor({"rest": D - n}, constant(0), False)}
+        zeros = {
+            "rows": Factor({"rows": n}, constant(0), False),
+            "rest": Factor({"rest": D - n}, constant(0), False),
+        }
         return eye | zeros if n < D else eye
 
     def weight(self, nodes: Nodes, n: int, features: Structure) -> Factorized:
@@ -62,7 +74,9 @@ class MaskingReconciliation(Reconciliation):
         self.p = p
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
-        mask = Factor({"row": n, "column": D}, lambda shape: torch.empty(shape).bernoulli_(self.p), False)
+        mask = Factor(
+            {"row": n, "column": D}, lambda shape: torch.empty(shape).bernoulli_(self.p), False
+        )
         return {"W": Factor({"n": n, "D": D}), "mask": mask}
 
     def weight(self, nodes: Nodes, n: int, features: Structure) -> Factorized:
@@ -108,7 +122,11 @@ class HypernetReconciliation(Reconciliation):
 
     def __init__(self, l: int = 64, hidden_dim: int = 128, static: bool = True) -> None:  # noqa: E741
         super().__init__()
-        self.l, self.hidden_dim, self.static = positive("l", l), positive("hidden_dim", hidden_dim), static
+        self.l, self.hidden_dim, self.static = (
+            positive("l", l),
+            positive("hidden_dim", hidden_dim),
+            static,
+        )
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         hidden, trains = self.hidden_dim, not self.static
@@ -116,7 +134,9 @@ class HypernetReconciliation(Reconciliation):
             "w": Factor({"l": self.l}, normal(self.l**-0.5)),
             "first": Factor({"l": self.l, "hidden": hidden}, normal(1), trains),
             "bias": Factor({"unit": hidden}, normal(1), trains),
-            "second": Factor({"hidden": hidden, "n": n, "D": D}, normal(math.sqrt(3 / (hidden * D))), trains),
+            "second": Factor(
+                {"hidden": hidden, "n": n, "D": D}, normal(math.sqrt(3 / (hidden * D))), trains
+            ),
         }
 
     def weight(self, nodes: Nodes, n: int, features: Structure) -> Factorized:
@@ -129,7 +149,11 @@ class RandomMatrixHypernetReconciliation(Reconciliation):
 
     def __init__(self, r: int = 2, l: int = 64, hidden_dim: int = 128) -> None:  # noqa: E741
         super().__init__()
-        self.r, self.l, self.hidden_dim = positive("r", r), positive("l", l), positive("hidden_dim", hidden_dim)
+        self.r, self.l, self.hidden_dim = (
+            positive("r", r),
+            positive("l", l),
+            positive("hidden_dim", hidden_dim),
+        )
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         r, hidden = self.r, self.hidden_dim

@@ -32,12 +32,17 @@ class HMReconciliation(Reconciliation):
     """
 
     suggested_lr = 1e-2
+    gain = 0.05  # Products of several factors train better from a small start.
 
-    def __init__(self, p: int | None = None, q: int | None = None, *, layout: str = "outer") -> None:
+    def __init__(
+        self, p: int | None = None, q: int | None = None, *, layout: str = "outer"
+    ) -> None:
         super().__init__()
         if layout not in _ORDERS:
             raise ValueError(f"layout must be one of {list(_ORDERS)}, got {layout!r}")
-        self.p, self.q = [None if size is None else positive(name, size) for name, size in (("p", p), ("q", q))]
+        self.p, self.q = [
+            None if size is None else positive(name, size) for name, size in (("p", p), ("q", q))
+        ]
         self.layout, self.order = layout, _ORDERS[layout]
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
@@ -54,7 +59,9 @@ class HMReconciliation(Reconciliation):
 class LPHMReconciliation(HMReconciliation):
     """Like ``HMReconciliation``, with ``B = S @ T`` of rank ``r``."""
 
-    def __init__(self, p: int | None = None, q: int | None = None, r: int = 2, *, layout: str = "outer") -> None:
+    def __init__(
+        self, p: int | None = None, q: int | None = None, r: int = 2, *, layout: str = "outer"
+    ) -> None:
         super().__init__(p, q, layout=layout)
         self.r = positive("r", r)
 
@@ -80,7 +87,7 @@ class DuplicatedPaddingReconciliation(HMReconciliation):
     With ``layout="outer"``, the flat ``B`` is repeated instead, as in tinyBIG.
     """
 
-    suggested_lr = Reconciliation.suggested_lr
+    suggested_lr, gain = Reconciliation.suggested_lr, Reconciliation.gain
 
     def __init__(self, p: int = 2, q: int | None = None, *, layout: str = "kronecker") -> None:
         super().__init__(p, p if q is None else q, layout=layout)

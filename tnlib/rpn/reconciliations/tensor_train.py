@@ -42,8 +42,15 @@ class TensorTrainReconciliation(Reconciliation):
         for i, size in enumerate(sizes):
             left, is_last = self.r if i else 1, i == len(sizes) - 1
             axes = {f"r{i}": left, f"x{i}": size + (not is_last), f"r{i + 1}": self.r}
-            factors[f"core_{i}"] = Factor(axes, normal((left * size) ** -0.5) if is_last else _core_with_constant)
-        return {**factors, "out": Factor({f"r{len(sizes)}": self.r, "n": n}, normal((self.r * len(sizes)) ** -0.5))}
+            factors[f"core_{i}"] = Factor(
+                axes, normal((left * size) ** -0.5) if is_last else _core_with_constant
+            )
+        return {
+            **factors,
+            "out": Factor(
+                {f"r{len(sizes)}": self.r, "n": n}, normal((self.r * len(sizes)) ** -0.5)
+            ),
+        }
 
     def weight(self, nodes: Mapping[str, Node], n: int, features: Structure) -> Factorized:
         *cores, out = nodes.values()
@@ -52,5 +59,7 @@ class TensorTrainReconciliation(Reconciliation):
         blocks = []
         for start in reversed(range(len(cores))):
             train = constants[:start] + linear[start:]
-            blocks.append(Block([*train, out], [out["n"], train[0][0], *[core[1] for core in train]]))
+            blocks.append(
+                Block([*train, out], [out["n"], train[0][0], *[core[1] for core in train]])
+            )
         return Factorized(blocks, n)

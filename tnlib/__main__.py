@@ -1,0 +1,5 @@
+"""``python -m tnlib``."""
+
+from tnlib.cli import main
+
+raise SystemExit(main())

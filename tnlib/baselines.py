@@ -1,0 +1,58 @@
+"""Dense models for 28 x 28 images, to compare tensor networks with. All train through ``fit``."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(dims: Sequence[int] = (784, 256, 10), *, bias: bool = True) -> nn.Sequential:
+    """Return a perceptron with these widths and ReLU between its layers."""
+    if len(dims) < 2:
+        raise ValueError(f"dims must hold at least the numbers of inputs and outputs, got {dims}")
+    layers = [part for m, n in pairwise(dims) for part in (nn.Linear(m, n, bias=bias), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def cnn(n_classes: int = 10) -> nn.Sequential:
+    """Return two convolutions and two linear layers: 21,840 parameters for ten classes."""
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Unflatten(1, (1, 28, 28)),
+        *[
+            part
+            for m, n in ((1, 10), (10, 20))
+            for part in (nn.Conv2d(m, n, 5), nn.MaxPool2d(2), nn.ReLU())
+        ],
+        nn.Flatten(),
+        nn.Linear(320, 50),
+        nn.ReLU(),
+        nn.Linear(50, n_classes),
+    )
+
+
+def dualized_mlp(dims: Sequence[int] = (784, 256, 256, 10)) -> nn.Sequential:
+    """Return a perceptron without biases, with orthogonal weights scaled by √(fan-out / fan-in)."""
+    model = mlp(dims, bias=False)
+    for weight in model.parameters():
+        nn.init.orthogonal_(weight, gain=math.sqrt(weight.shape[0] / weight.shape[1]))
+    return model
+
+
+def dualized_optimizer(parameters: Iterable[Tensor], lr: float = 0.1) -> torch.optim.Optimizer:
+    """Return an optimizer that orthogonalizes each gradient, and shares ``lr`` among the layers."""
+    weights = list(parameters)
+    ratios = [weight.shape[0] / weight.shape[1] for weight in weights]
+    # Muon itself scales by the root of the ratio where that is above 1.
+    groups = [
+        {"params": [w], "lr": lr / len(weights) * math.sqrt(min(1, r))}
+        for w, r in zip(weights, ratios, strict=True)
+    ]
+    return torch.optim.Muon(groups, momentum=0.0, nesterov=False, weight_decay=0.0)
+
+
+def square_error(output: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean squared distance of the outputs from one-hot labels."""
+    return nn.functional.mse_loss(output, nn.functional.one_hot(labels, output.shape[1]).to(output))

@@ -1,0 +1,120 @@
+"""The Triton back end of the chain kernel, for float32 arms that start from a closed end."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnlib.kernels.chain import gpu_kernels
+from tnlib.kernels.modes import cacheable
+from tnlib.planning.layout import ChainLayout
+
+BLOCK = 16  # The smallest that tl.dot takes: the sweep is sequential, so more programs are better.
+
+
+@lru_cache(maxsize=64)
+def _tables(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor]:
+    starts, sites, arms = list(accumulate(layout.sizes, initial=0)), [], []  # type: ignore[var-annotated]
+    row = n_ends = 0
+    for arm in layout.arms:
+        arms.append((len(sites), len(sites) + len(arm.sites), arm.mirrored, n_ends))
+        n_ends += arm.width
+        for weight, offset, column, n_in, phys, n_out in arm.sites:
+            sites.append((starts[weight] + offset, column, n_in, phys, n_out, row))
+            row += n_in + 1
+    return cacheable(np.array(sites, np.int64), device), cacheable(np.array(arms, np.int64), device)
+
+
+@lru_cache(maxsize=64)
+def _n_states(layout: ChainLayout) -> int:
+    return sum(site.n_in + 1 for arm in layout.arms for site in arm.sites)
+
+
+def _launch(
+    kernel: object,
+    layout: ChainLayout,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    *tensors: Tensor,
+    **options: int,
+) -> None:
+    flat = (
+        weights[0].detach()
+        if len(weights) == 1
+        else torch.cat([w.detach().view(-1) for w in weights])
+    )
+    grid, bond = (
+        (-(-len(x) // BLOCK), len(layout.arms)),
+        max(16, 1 << (layout.widest - 1).bit_length()),
+    )
+    sizes = {"batch": len(x), "n_columns": layout.n_columns, "n_ends": layout.n_ends}
+    with torch.cuda.device(
+        x.device if x.is_cuda else -1
+    ):  # Triton's interpreter takes CPU tensors.
+        kernel[grid](
+            flat,
+            x.detach(),
+            *tensors,
+            *_tables(layout, x.device),
+            **sizes,
+            **options,
+            BLOCK=BLOCK,
+            BOND=bond,
+        )  # type: ignore[index]
+
+
+def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
+    """Return the length of the states that ``forward`` keeps."""
+    return _n_states(layout) * batch
+
+
+def forward(
+    layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
+    ends, exponents = x.new_empty(len(x), layout.n_ends), x.new_empty(len(x), len(layout.arms))
+    saved = x.new_empty(n_saved(layout, len(x), 4) if keep else 0)
+    _launch(
+        gpu_kernels.forward,
+        layout,
+        x,
+        weights,
+        ends,
+        exponents,
+        saved,
+        n_arms=len(layout.arms),
+        KEEP=keep,
+    )
+    return ends, exponents, saved
+
+
+def backward(
+    layout: ChainLayout,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    saved: Tensor,
+    grad_ends: Tensor,
+    needs_x: bool,
+    needs_weights: bool,
+) -> list[Tensor]:
+    """Return the gradients of ``x`` and of each weight. Those that are not needed are empty."""
+    grad_x, flat = (
+        x.new_zeros(x.shape if needs_x else 0),
+        x.new_zeros(sum(layout.sizes) * needs_weights),
+    )
+    tensors = (grad_ends.contiguous(), saved, flat, grad_x)
+    _launch(
+        gpu_kernels.backward, layout, x, weights, *tensors, FOR_WEIGHTS=needs_weights, FOR_X=needs_x
+    )
+    if not needs_weights:
+        return [grad_x, *[x.new_empty(0) for _ in weights]]
+    # A torch operator may not return views of one tensor.
+    pieces = (
+        [flat]
+        if len(weights) == 1
+        else [piece.clone() for piece in flat.split_with_sizes(layout.sizes)]
+    )
+    return [grad_x, *[piece.view(w.shape) for piece, w in zip(pieces, weights, strict=True)]]

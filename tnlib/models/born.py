@@ -1,0 +1,143 @@
+"""A generative model: probabilities are the squared amplitudes of a matrix product state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Node
+from tnlib.graph.node import Device
+from tnlib.kernels.modes import can_inspect
+from tnlib.linalg.sampling import sample_chain
+from tnlib.models.chain import span
+from tnlib.models.mps import MPS
+from tnlib.models.sizes import Sizes, positive, single
+
+_NOISE = 1e-2
+_MOST_ENTRIES = 10**9
+
+
+class BornMachine(MPS):
+    """``p(x) = |ψ(x)|² / Z`` over ``n_features`` values, each an integer below ``phys_dim``.
+
+    Calling it gives ``log_prob``, and ``fit(model, x)`` maximizes that. It starts nearly uniform.
+    The other arguments are those of ``MPS``.
+
+    Example:
+        >>> machine = BornMachine(n_features=3, phys_dim=2, bond_dim=4)
+        >>> every_state = torch.cartesian_prod(*[torch.arange(2)] * 3)
+        >>> round(machine.log_prob(every_state).exp().sum().item(), 4)
+        1.0
+    """
+
+    suggested_batch_size = 512  # The norm costs the same at any batch size.
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        phys_dim: int = 2,
+        bond_dim: Sizes | None = None,
+        *,
+        tensors: Sequence[Tensor] | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        packed: bool = True,
+    ) -> None:
+        single(phys_dim=phys_dim)
+        self.__dict__["_levels"] = phys_dim
+        noise: dict[str, Any] = {"std": _NOISE} if tensors is None else {}
+        super().__init__(
+            n_features,
+            phys_dim,
+            bond_dim,
+            "obc",
+            tensors,
+            device=device,
+            dtype=dtype,
+            packed=packed,
+            **noise,
+        )
+        if self.boundary != "obc" or len(set(self.phys_dim)) > 1:
+            raise ShapeError("a Born machine needs the cores of an open chain with one phys_dim")
+        self.n_categories = self.phys_dim[0]
+
+    def _neutral(self) -> tuple[Tensor | None, bool]:
+        return torch.ones(self.__dict__["_levels"], device="cpu"), False
+
+    @property
+    def suggested_lr(self) -> float:
+        return 1e-2
+
+    @staticmethod
+    def suggested_loss(output: Tensor, _: Any) -> Tensor:
+        """The negative log-likelihood per sample, in nats."""
+        return -output.mean()
+
+    def _categories(self, x: Tensor) -> Tensor:
+        x = self._flattened(x)
+        if can_inspect(x) and x.numel():
+            bad = (
+                (x < 0)
+                | (x >= self.n_categories)
+                | ((x.frac().abs() > 0) if x.is_floating_point() else False)
+            )
+            if bad.any():
+                raise ValueError(
+                    f"expected integers from 0 to {self.n_categories - 1}, got {x[bad][0].item():g}; "
+                    "binarize grey images first, as in x > 0.5"
+                )
+        return x
+
+    def embed(self, data: Any) -> Tensor:
+        like = self._like()
+        x = self._categories(data).detach().to(like.dtype.to_real())
+        return torch.stack([(1 - (x - k).abs()).clamp(min=0) for k in range(self.n_categories)], -1)
+
+    def contract(self) -> Node:  # type: ignore[override]
+        """Return ``log |ψ(x)|``."""
+        return super().contract().log_abs()
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return 2 * (super().forward(x) - self.norm(log_scale=True))
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """Return the exact log-probability of each sample in ``(batch, n_features)``, in nats."""
+        return self(x)
+
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Return ``n`` exact, independent samples as int64, ``(n, n_features)``.
+
+        They are drawn on the CPU in double precision, so ``generator`` is one for the CPU.
+        """
+        positive("n", n, _MOST_ENTRIES // self.n_features)
+        return sample_chain(self.flat_cores(), n, None, generator).to(self._mats_env[0].device)
+
+    def inpaint(self, x: Tensor, known: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """Keep ``x`` where ``known`` is true, and sample the rest exactly, given those values.
+
+        Args:
+            x: A batch of samples. Its unknown entries are ignored.
+            known: Booleans that broadcast to ``x``.
+            generator: As for ``sample``.
+        """
+        if known.dtype != torch.bool:
+            raise TypeError(f"known must be a tensor of booleans, got {known.dtype}")
+        known = known.to(x.device).expand_as(x)
+        values = self._categories(x.masked_fill(~known, 0))
+        if values.is_floating_point() and values.isnan().any():
+            raise ValueError("x has NaN among its known entries")
+        given = values.long().masked_fill(~known.reshape(values.shape), -1).cpu()
+        return sample_chain(self.flat_cores(), len(x), given, generator).view(x.shape).to(x)
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "n_features": self.n_features,
+            "phys_dim": self.n_categories,
+            "bond_dim": self.bond_dim,
+            "packed": self.packed,
+        }
+
+    def extra_repr(self) -> str:
+        return f"sites={self.n_features}x{self.n_categories}, bond_dim={span(self.bond_dim)}, parameters={self.n_parameters():,}"

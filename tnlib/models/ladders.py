@@ -1,0 +1,106 @@
+"""Networks with two layers: a chain against a conjugate chain."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Edge, Node
+
+
+def twins(nodes: Sequence[Node], conjugate: bool = False) -> list[Node]:
+    """Return stand-ins for nodes, joined among themselves as the nodes are, and to nothing else."""
+    copies = [(node.conj() if conjugate else node).alias() for node in nodes]
+    ports = {
+        old: new
+        for node, copy in zip(nodes, copies, strict=True)
+        for old, new in zip(node._ports, copy._ports, strict=True)
+    }
+    for old, new in ports.items():
+        if old.is_first and old.partner in ports:
+            new.join(ports[old.partner])
+    return copies
+
+
+def product(nodes: Sequence[Node]) -> Node:
+    """Contract nodes in this order, over every bond among them."""
+    result = reduce(lambda a, b: a @ b if a.is_connected_to(b) else a % b, nodes)
+    return result @ result if result.is_connected_to(result) else result
+
+
+def zipped(*rails: Sequence[Node]) -> Node:
+    """Contract chains of equal length that are joined site by site, from left to right."""
+    return product([node for rung in zip(*rails, strict=True) for node in rung])
+
+
+def closed_twins(
+    nodes: Sequence[Node], left: Node | None, right: Node | None, conjugate: bool = False
+) -> list[Node]:
+    """Like ``twins`` for a chain, with its boundary vectors absorbed into its ends."""
+    if left is None or right is None:
+        return twins(nodes, conjugate)
+    first, *sites, last = twins([left, *nodes, right], conjugate)
+    sites[0] = first @ sites[0]
+    sites[-1] = sites[-1] @ last
+    return sites
+
+
+def ordered(node: Node, edges: Sequence[Edge]) -> Node:
+    """Return a node with its batch axes first, and then these edges."""
+    batch = [axis for axis in node.axes if axis.is_batch()]
+    return node.permute(batch + [node.in_which_axis(edge) for edge in edges])
+
+
+def applied(operator: Sequence[Node], blocks: Sequence[Node], outputs: Sequence[Edge]) -> Node:
+    """Apply an operator to the ``outputs`` of a chain."""
+    _check_sites(operator, outputs)
+    ports, between, order = {edge._port for edge in outputs}, iter(operator), []
+    for block, twin in zip(blocks, twins(blocks), strict=True):
+        order.append(twin)
+        for axis in (axis for axis, port in enumerate(block._ports) if port in ports):
+            order.append(next(between))
+            twin[axis] ^ order[-1]["input"]
+    return ordered(product(order), [core["output"] for core in operator])
+
+
+def _check_sites(operator: Sequence[Node], outputs: Sequence[Edge]) -> None:
+    if len(operator) != len(outputs):
+        raise ShapeError(
+            f"expected an operator on {len(outputs)} output sites, got one on {len(operator)}"
+        )
+
+
+def marginal(
+    blocks: Sequence[Node],
+    outputs: Sequence[Edge],
+    matrices: Tensor | Sequence[Tensor] | None,
+    operator: Sequence[Node] | None,
+) -> Node:
+    """Sum a chain times its conjugate over the ``outputs``, with matrices or an operator between."""
+    if matrices is not None and operator is not None:
+        raise ValueError("give embedding_matrices or mpo, not both")
+    middle = list(operator or ())
+    if matrices is not None:
+        each = [matrices] * len(outputs) if isinstance(matrices, Tensor) else matrices
+        middle = [Node(axes_names=("input", "output"), tensor=matrix).alias() for matrix in each]
+    if matrices is not None or operator is not None:
+        _check_sites(middle, outputs)
+    ket, bra = twins(blocks), twins(blocks, conjugate=True)
+    ports, between, order = {edge._port for edge in outputs}, iter(middle), []
+    for block, top, bottom in zip(blocks, ket, bra, strict=True):
+        order.append(top)
+        for axis, port in zip(bottom.axes, block._ports, strict=True):
+            if axis.is_batch():
+                axis.name = "conjugate_batch"
+            elif port in ports and middle:
+                order.append(next(between))
+                top[axis.num] ^ order[-1]["input"]
+                order[-1]["output"] ^ bottom[axis.num]
+            elif port in ports:
+                top[axis.num] ^ bottom[axis.num]
+        order.append(bottom)
+    result = product(order)
+    return result.permute(
+        sorted(result.axes, key=lambda axis: (axis.name.startswith("conj"), axis.name))
+    )

@@ -1,0 +1,221 @@
+"""Matrix product operators, and batches of states for them to act on."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Node, TensorNetwork, fills
+from tnlib.graph.node import Device
+from tnlib.models.chain import Chain, check_boundary, closed, compact, core_shapes, span
+from tnlib.models.ladders import ordered, twins, zipped
+from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive, single
+from tnlib.models.uniform import repeated
+
+
+class MPSData(TensorNetwork):
+    """A batch of matrix product states, as the input of an ``MPO``. It has no parameters.
+
+    The sizes are those of ``MPS``. ``add_data`` takes cores with the batch axes first, such as
+    ``decompositions.vec_to_mps`` returns, and their bonds may have any size.
+    """
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        phys_dim: Sizes | None = None,
+        bond_dim: Sizes | None = None,
+        boundary: str = "obc",
+        n_batches: int = 1,
+        tensors: Sequence[Tensor] | None = None,
+    ) -> None:
+        super().__init__("mps_data")
+        self.n_batches = n_batches
+        if tensors is None:
+            count = positive("n_features", n_features, MOST_SITES)
+            shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
+        else:
+            cores, boundary = closed(tensors, 3, n_batches)
+            shapes = [tuple(core.shape[n_batches:]) for core in cores]
+        self.boundary, names = (
+            check_boundary(boundary),
+            ("batch",) * n_batches + ("left", "input", "right"),
+        )
+        self.mats_env = [
+            Node((1,) * n_batches + shape, names, f"mats_env_node_({site})", self, data=True)
+            for site, shape in enumerate(shapes)
+        ]
+        for a, b in pairwise([*self.mats_env, self.mats_env[0]]):  # Open ends close at size 1.
+            a._ports[-1].join(b._ports[-3])
+        if tensors is not None:
+            self.add_data(tensors)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mats_env)
+
+    @property
+    def phys_dim(self) -> list[int]:
+        return [node.size("input") for node in self.mats_env]
+
+    @property
+    def bond_dim(self) -> list[int]:
+        return [
+            node.size("right") for node in self.mats_env[: -1 if self.boundary == "obc" else None]
+        ]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return compact([node._values() for node in self.mats_env], self.boundary, self.n_batches)
+
+    def add_data(self, data: Any) -> None:
+        """Hold these cores."""
+        cores, boundary = closed(data, 3, self.n_batches)
+        dims = [core.shape[-2] for core in cores]
+        if (dims, boundary) != (self.phys_dim, self.boundary) or len(
+            {c.shape[:-3] for c in cores}
+        ) > 1:
+            raise ShapeError(
+                f"expected one batch of {self.boundary} cores with phys_dim {self.phys_dim}, "
+                f"got the shapes {[tuple(core.shape) for core in data]}"
+            )
+        for node, core in zip(self.mats_env, cores, strict=True):
+            node._value = core
+
+
+class MPO(Chain):
+    """A matrix product operator, from ``(*batch, n_features, in_dim)`` to an axis for each site.
+
+    Its cores are ``(left, input, right, output)``. The arguments are those of ``MPS``. By default
+    the cores are random, at the scale that keeps the size of the input's entries; ``init_method``
+    may name a fill of ``Node`` instead.
+    """
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        in_dim: Sizes | None = None,
+        out_dim: Sizes | None = None,
+        bond_dim: Sizes | None = None,
+        boundary: str = "obc",
+        tensors: Sequence[Tensor] | None = None,
+        n_batches: int = 1,
+        init_method: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        packed: bool = True,
+        **options: float,
+    ) -> None:
+        super().__init__("mpo", n_batches, None)
+        if tensors is not None or init_method is None:
+            fills.check_options(None, options, ())
+        if tensors is not None:
+            cores, boundary = closed(tensors, 4)
+            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
+        else:
+            count = positive("n_features", n_features, MOST_SITES)
+            shapes = core_shapes(
+                per_site("in_dim", in_dim, count),
+                bond_dim,
+                boundary,
+                per_site("out_dim", out_dim, count),
+            )
+            cores = []
+            for site, shape in enumerate(shapes):
+                n_terms = shape[1] * (1 if site == 0 and boundary == "obc" else shape[0])
+                own = options if init_method else {"std": n_terms**-0.5}
+                cores.append(fills.fill(shape, init_method or "randn", device, dtype, **own))
+        self._build(self._tied(cores), boundary, packed)
+
+    @property
+    def n_inputs(self) -> int:
+        return self.n_features
+
+    @property
+    def in_dim(self) -> list[int]:
+        return [node.size("input") for node in self._mats_env]
+
+    @property
+    def out_dim(self) -> list[int]:
+        return [node.size("output") for node in self._mats_env]
+
+    def set_data_nodes(self) -> None:  # type: ignore[override]
+        super().set_data_nodes([node["input"] for node in self._mats_env], self.n_batches)
+
+    def contract(  # type: ignore[override]
+        self,
+        inline_input: bool = False,
+        inline_mats: bool = False,
+        renormalize: bool = False,
+        mps: Any = None,
+    ) -> Node:
+        """Return the output, with the axes ``(*batch, *outputs)``.
+
+        Args:
+            inline_input: Accepted and ignored; the planner chooses the order.
+            inline_mats: Likewise.
+            renormalize: Whether to scale each sample's output to length 1.
+            mps: An ``MPSData`` or ``MPS`` to act on, instead of data: call ``mpo(mps=states)``.
+        """
+        cores = self.twins()
+        if mps is None:
+            inputs = twins(list(self._data_nodes.values()))
+        else:
+            if mps.phys_dim != self.in_dim:
+                raise ShapeError(f"expected states with phys_dim {self.in_dim}, got {mps.phys_dim}")
+            inputs = mps.twins() if isinstance(mps, Chain) else twins(mps.mats_env)
+        if not inputs:
+            raise ValueError("an MPO needs data, or mps=")
+        for core, node in zip(cores, inputs, strict=True):
+            core["input"] ^ node["feature" if mps is None else "input"]
+        sites = [core @ node for core, node in zip(cores, inputs, strict=True)]
+        result = ordered(zipped(sites), [core["output"] for core in cores])
+        return result.renormalize(axis=range(-len(cores), 0)) if renormalize else result
+
+    def config(self) -> dict[str, Any]:
+        """Return the constructor arguments of a model that this one's state dict loads into."""
+        names = ("n_features", "in_dim", "out_dim", "bond_dim", "boundary", "n_batches", "packed")
+        return {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
+
+    def extra_repr(self) -> str:
+        return (
+            f"sites={self.n_features}, in_dim={span(self.in_dim)}, out_dim={span(self.out_dim)}, "
+            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, parameters={self.n_parameters():,}"
+        )
+
+
+class UMPO(MPO):
+    """A periodic ``MPO`` with the same core, ``tensor``, at every site."""
+
+    def __init__(
+        self,
+        n_features: int,
+        in_dim: int | None = None,
+        out_dim: int | None = None,
+        bond_dim: int | None = None,
+        tensor: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(in_dim=in_dim, out_dim=out_dim, bond_dim=bond_dim)
+        super().__init__(
+            n_features,
+            in_dim,
+            out_dim,
+            bond_dim,
+            "pbc",
+            repeated(tensor, n_features, 4),
+            *args,
+            **options,
+        )
+
+    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+        return cores[:1] * len(cores)
+
+    def config(self) -> dict[str, Any]:
+        given = {name: value for name, value in super().config().items() if name != "boundary"}
+        return given | {name: given[name][0] for name in ("in_dim", "out_dim", "bond_dim")}

@@ -1,0 +1,202 @@
+"""Projected entangled pair states: grids of cores."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.graph import Node, ParamNode, fills
+from tnlib.graph.node import Device
+from tnlib.models.chain import check_boundary
+from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.ladders import product, zipped
+from tnlib.models.sizes import MOST_SITES, Sizes, check_total, pair, positive
+
+_SIDES = ("up", "down", "left", "right")
+_NOISE = 0.1
+
+
+def _initial(shape: Sequence[int], neutral: Tensor | None, **factory: Any) -> Tensor:
+    """Return a core that is 1 for every input while all bonds are at 0, and noise elsewhere."""
+    core = fills.fill(shape, "randn", std=_NOISE / math.sqrt(max(shape)), **factory)
+    core.view(shape[0], -1)[:, 0] = (
+        torch.eye(1, shape[0])[0] if neutral is None else neutral.to(core)
+    )
+    return core
+
+
+class PEPS(EmbeddedNetwork):
+    """A grid, from ``(*batch, n_rows * n_cols, in_dim)`` in row order to one number per sample.
+
+    A core has the axes ``input``, ``left``, ``right``, ``up`` and ``down``, less those at an open
+    border. ``grid`` holds the nodes, row by row.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns.
+        in_dim: The size of each input's vector.
+        bond_dim: The size of the horizontal bonds, and of the vertical ones.
+        boundary: ``"obc"`` or ``"pbc"`` for the top and bottom, and for the left and right.
+        n_batches: The number of batch axes of the input.
+        device: Where to create the parameters.
+        dtype: Their dtype.
+        embedding: See ``MPS``.
+        packed: See ``MPS``.
+    """
+
+    _is_uniform = False
+
+    def __init__(
+        self,
+        n_rows: int,
+        n_cols: int,
+        in_dim: int,
+        bond_dim: Sizes,
+        boundary: Sequence[str] = ("obc", "obc"),
+        n_batches: int = 1,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        embedding: EmbeddingLike | None = None,
+        packed: bool = True,
+    ) -> None:
+        super().__init__("peps", n_batches, embedding)
+        self.n_rows, self.n_cols = positive("n_rows", n_rows), positive("n_cols", n_cols)
+        self.in_dim, self.bond_dim = positive("in_dim", in_dim), list(pair("bond_dim", bond_dim))
+        self.boundary = [
+            check_boundary(it) for it in ([boundary] * 2 if isinstance(boundary, str) else boundary)
+        ]
+        if len(self.boundary) != 2:
+            raise ValueError(f"boundary must have two entries, got {boundary}")
+        check_total(
+            positive("n_rows * n_cols", n_rows * n_cols, MOST_SITES)
+            * in_dim
+            * math.prod(self.bond_dim) ** 2
+        )
+        self._check_embedding([in_dim])
+        neutral, divides = self._neutral()
+        self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
+        for i, row in enumerate(self.grid):
+            for j, node in enumerate(row):
+                if self._is_uniform and i + j:
+                    node.set_tensor_from(self.grid[0][0])
+                else:
+                    node._assign(_initial(node.shape, neutral, device=device, dtype=dtype))
+                if "right" in node.axes_names:
+                    node["right"] ^ row[(j + 1) % n_cols]["left"]
+                if "down" in node.axes_names:
+                    node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
+        if packed:
+            self.pack()
+        self._divide_inputs(neutral if divides else None)
+
+    def _site(self, i: int, j: int) -> Node:
+        (across, along), (wraps_down, wraps_right) = (
+            self.bond_dim,
+            [it == "pbc" for it in self.boundary],
+        )
+        axes = {
+            "input": self.in_dim,
+            "left": across * (wraps_right or j > 0),
+            "right": across * (wraps_right or j < self.n_cols - 1),
+            "up": along * (wraps_down or i > 0),
+            "down": along * (wraps_down or i < self.n_rows - 1),
+        }
+        present = {name: size for name, size in axes.items() if size}
+        return ParamNode(list(present.values()), list(present), f"grid_env_node_({i},{j})", self)
+
+    @property
+    def n_inputs(self) -> int:
+        return self.n_rows * self.n_cols
+
+    @property
+    def suggested_lr(self) -> float:
+        """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
+        return min(1e-2, 0.3 / self.n_inputs)
+
+    def set_data_nodes(self) -> None:  # type: ignore[override]
+        super().set_data_nodes([node["input"] for row in self.grid for node in row], self.n_batches)
+
+    def contract(self, from_side: str = "up", max_bond: int = 32, inline: bool = False) -> Node:  # type: ignore[override]
+        """Return the output, absorbing one line of the grid after another.
+
+        Args:
+            from_side: Where to start: ``"up"``, ``"down"``, ``"left"`` or ``"right"``.
+            max_bond: The largest bond of the absorbed part. If that can lose nothing, the grid is
+                contracted exactly, with no SVD. Otherwise the result is an approximation.
+            inline: Accepted and ignored.
+        """
+        if from_side not in _SIDES:
+            raise ValueError(f"from_side must be one of {_SIDES}, got {from_side!r}")
+        if not self._data_nodes:
+            raise ValueError("a PEPS needs data")
+        data, by_rows = iter(self._data_nodes.values()), from_side in ("up", "down")
+        lines = [[product([node @ next(data)]) for node in row] for row in self.grid]
+        lines = lines if by_rows else [list(column) for column in zip(*lines, strict=True)]
+        lines = lines[::-1] if from_side in ("down", "right") else lines
+        n_open = len(lines[0]) * (1 + (self.boundary[not by_rows] == "pbc"))
+        if (
+            self.bond_dim[by_rows] ** n_open <= positive("max_bond", max_bond) ** 2
+            or len(lines) < 3
+        ):
+            return (
+                product([node for line in lines for node in line])
+                if len(lines) > 2
+                else zipped(*lines)
+            )
+        edge = lines[0]
+        for number, line in enumerate(lines[1:-1]):
+            step = -1 if number % 2 else 1  # Going back over isometries keeps the truncation sound.
+            edge = _absorbed(edge[::step], line[::step], max_bond)[::step]
+        return zipped(edge, lines[-1])
+
+    def config(self) -> dict[str, Any]:
+        """Return the constructor arguments of a model that this one's state dict loads into."""
+        names = (
+            "n_rows",
+            "n_cols",
+            "in_dim",
+            "bond_dim",
+            "boundary",
+            "n_batches",
+            "embedding",
+            "packed",
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def extra_repr(self) -> str:
+        return (
+            f"grid={self.n_rows}x{self.n_cols}, in_dim={self.in_dim}, bond_dim={self.bond_dim}, "
+            f"boundary={self.boundary}, parameters={self.n_parameters():,}"
+        )
+
+
+def _absorbed(edge: Sequence[Node], line: Sequence[Node], max_bond: int) -> list[Node]:
+    """Multiply a line into the edge of the absorbed part, splitting off one site at a time."""
+    result: list[Node] = []
+    carried: list[Node] = []
+    for i in range(len(line) - 1):
+        block = product([*carried, edge[i], line[i]])
+        ahead = {port for node in (*edge[i + 1 :], *line[i + 1 :]) for port in node._ports}
+        bonds = [axis for axis in block.axes if not axis.is_batch()]
+        onward = [axis for axis in bonds if block._ports[axis.num].partner in ahead]
+        behind = [axis for axis in bonds if axis not in onward]
+        site, *carried = block.split(behind, onward, side="right", rank=max_bond)
+        result.append(site)
+    return [*result, product([*carried, edge[-1], line[-1]])]
+
+
+class UPEPS(PEPS):
+    """A periodic ``PEPS`` with the same core at every site."""
+
+    _is_uniform = True
+
+    def __init__(
+        self, n_rows: int, n_cols: int, in_dim: int, bond_dim: Sizes, *args: Any, **options: Any
+    ) -> None:
+        super().__init__(n_rows, n_cols, in_dim, bond_dim, ("pbc", "pbc"), *args, **options)
+
+    def config(self) -> dict[str, Any]:
+        return {name: value for name, value in super().config().items() if name != "boundary"}

@@ -1,0 +1,226 @@
+"""Tree tensor networks."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.graph import Edge, Node, ParamNode
+from tnlib.graph.node import Device
+from tnlib.linalg import chains, trees
+from tnlib.linalg.splitting import check_mode
+from tnlib.linalg.truncation import Truncation
+from tnlib.models.chain import CanonicalReport, span
+from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.ladders import product
+from tnlib.models.sizes import MOST_SITES, check_total, per_site, positive
+
+_LINEAR_GAIN = 0.7
+
+
+def _initial(shape: Sequence[int], is_root: bool, neutral: Tensor | None, **factory: Any) -> Tensor:
+    """Return a core that starts as a random linear map of its inputs.
+
+    Component 0 of every bond carries the constant 1, which turns the product of the inputs into a
+    sum. So outputs have a useful size at any depth.
+    """
+    *inputs, n_outputs = shape
+    core = torch.zeros(shape, **factory)
+    if core.is_meta:
+        return core
+    origin, first = [0] * len(inputs), 0 if is_root else 1
+    std = _LINEAR_GAIN / math.sqrt(max(1, sum(inputs) - len(inputs)))
+    for axis in range(len(inputs)):
+        core[(*origin[:axis], slice(1, None), *origin[axis + 1 :], slice(first, None))].normal_(
+            0, std
+        )
+    core[(*origin, 0)] = 1
+    for axis, size in enumerate(inputs if neutral is not None else ()):
+        basis = torch.eye(size, **factory)
+        basis[0] = neutral  # type: ignore[assignment]
+        core = (core.movedim(axis, -1) @ basis).movedim(-1, axis)
+    return core
+
+
+class Tree(EmbeddedNetwork):
+    """A tree, from ``(*batch, n_inputs, in_dim)`` to ``(*batch, out_dim)``.
+
+    Args:
+        sites_per_layer: The number of nodes in each layer, from the inputs to the single root.
+        bond_dim: For each layer, the shape of its cores: their inputs, then their output.
+        n_batches: The number of batch axes of the input.
+        device: Where to create the parameters.
+        dtype: Their dtype.
+        embedding: See ``MPS``.
+        packed: See ``MPS``.
+
+    Example:
+        >>> tree = Tree([4, 2, 1], [[2, 2, 3], [3, 3, 4], [4, 4, 10]])
+        >>> tree(torch.rand(5, 8, 2)).shape
+        torch.Size([5, 10])
+    """
+
+    _is_uniform = False
+
+    def __init__(
+        self,
+        sites_per_layer: Sequence[int],
+        bond_dim: Sequence[Sequence[int]],
+        n_batches: int = 1,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        embedding: EmbeddingLike | None = None,
+        packed: bool = True,
+    ) -> None:
+        super().__init__("tree", n_batches, embedding)
+        counts, shapes = _checked(sites_per_layer, bond_dim)
+        self._check_embedding(shapes[0][:-1])
+        neutral, divides = self._neutral()
+        if self._is_uniform and neutral is not None:  # One core cannot suit inputs and bonds apart.
+            neutral, divides = None, False
+        self.layers: list[list[Node]] = []
+        for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
+            names, below = (
+                [*["input"] * (len(shape) - 1), "output"],
+                iter(self.layers[-1] if depth else ()),
+            )
+            self.layers.append(
+                [ParamNode(shape, names, f"tree_node_({depth},{j})", self) for j in range(count)]
+            )
+            for node in self.layers[-1]:
+                if self._is_uniform and node is not self.layers[0][0]:
+                    node.set_tensor_from(self.layers[0][0])
+                else:
+                    is_root = depth == len(counts) - 1
+                    node._assign(
+                        _initial(
+                            shape, is_root, None if depth else neutral, device=device, dtype=dtype
+                        )
+                    )
+                for edge in node[:-1] if depth else ():
+                    next(below)["output"] ^ edge
+        if packed:
+            self.pack()
+        self._divide_inputs(neutral if divides else None)
+
+    @property
+    def sites_per_layer(self) -> list[int]:
+        return [len(layer) for layer in self.layers]
+
+    @property
+    def bond_dim(self) -> list[list[int]]:
+        """The shape of each layer's cores. After pruning, the largest sizes."""
+        outputs = [max(node.size(-1) for node in layer) for layer in self.layers]
+        inputs = [
+            [size] * (layer[0].rank - 1)
+            for size, layer in zip(outputs, self.layers[1:], strict=False)
+        ]
+        return [
+            [*given, size]
+            for given, size in zip([self.layers[0][0].shape[:-1], *inputs], outputs, strict=True)
+        ]
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.layers[0]) * (self.layers[0][0].rank - 1)
+
+    @property
+    def suggested_lr(self) -> float:
+        """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
+        return min(1e-2, 0.5 / sum(self.sites_per_layer))
+
+    def set_data_nodes(self) -> None:  # type: ignore[override]
+        super().set_data_nodes(
+            [edge for node in self.layers[0] for edge in node[:-1]], self.n_batches
+        )
+
+    def contract(self, inline: bool = False) -> Node:  # type: ignore[override]
+        """Return the output. ``inline`` is accepted and ignored; the planner chooses the order."""
+        results = list(self._data_nodes.values())
+        if not results:
+            raise ValueError("a tree needs data")
+        for layer in self.layers:
+            below = iter(results)
+            results = [
+                product([node, *[next(below) for _ in range(node.rank - 1)]]) for node in layer
+            ]
+        return results[0]
+
+    def prunable_bonds(self) -> list[Edge]:
+        return self.bonds()
+
+    def canonicalize(
+        self,
+        mode: str = "svd",
+        rank: int | None = None,
+        cum_percentage: float | None = None,
+        cutoff: float | None = None,
+    ) -> CanonicalReport:
+        """Make every core but the root an isometry, and truncate; see ``MPS.canonicalize``."""
+        rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
+        check_mode(mode, rule, ("svd", "svdr", "qr"))
+        nodes = [node for layer in self.layers for node in layer]
+        self._check_factorizable(nodes)
+        bonds, count = [edge.size() for edge in self.bonds()], self.n_parameters()
+        before = [[chains.exact(node._values()).clone() for node in layer] for layer in self.layers]
+        after = trees.canonical_form(before, None if mode == "qr" else rule, self._most_log_scale())
+        self._replace_cores(
+            dict(zip(nodes, [core for layer in after for core in layer], strict=True))
+        )
+        error = partial(chains.relative_error, before, after, trees.log_overlap)
+        return CanonicalReport(
+            bonds, [edge.size() for edge in self.bonds()], count, self.n_parameters(), error
+        )
+
+    def config(self) -> dict[str, Any]:
+        """Return the constructor arguments of a model that this one's state dict loads into."""
+        names = ("sites_per_layer", "bond_dim", "n_batches", "embedding", "packed")
+        return {name: getattr(self, name) for name in names}
+
+    def extra_repr(self) -> str:
+        bonds = span([node.size(-1) for layer in self.layers[:-1] for node in layer])
+        return (
+            f"inputs={self.n_inputs}, layers={self.sites_per_layer}, bond_dim={bonds}, "
+            f"outputs={self.layers[-1][0].size(-1)}, parameters={self.n_parameters():,}"
+        )
+
+
+class UTree(Tree):
+    """A ``Tree`` with the same core, of shape ``bond_dim``, at every node."""
+
+    _is_uniform = True
+
+    def __init__(
+        self, sites_per_layer: Sequence[int], bond_dim: Sequence[int], *args: Any, **options: Any
+    ) -> None:
+        super().__init__(sites_per_layer, [bond_dim] * len(sites_per_layer), *args, **options)
+
+    def config(self) -> dict[str, Any]:
+        return super().config() | {"bond_dim": self.bond_dim[0]}
+
+
+def _checked(
+    sites_per_layer: Sequence[int], bond_dim: Sequence[Sequence[int]]
+) -> tuple[list[int], list[list[int]]]:
+    counts = [positive("sites_per_layer", count, MOST_SITES) for count in sites_per_layer]
+    if counts[-1:] != [1] or len(bond_dim) != len(counts):
+        raise ValueError(
+            f"expected layers that end in one node, and a shape for each, got {counts} and {bond_dim}"
+        )
+    if not all(isinstance(shape, Sequence) and len(shape) >= 2 for shape in bond_dim):
+        raise ValueError(f"each shape needs inputs and an output, got {bond_dim}")
+    shapes = [per_site("bond_dim", shape, len(shape)) for shape in bond_dim]
+    for (n_below, below), (count, shape) in pairwise(zip(counts, shapes, strict=True)):
+        if count * (len(shape) - 1) != n_below or set(shape[:-1]) != {below[-1]}:
+            raise ShapeError(
+                f"{count} cores of shape {shape} cannot take {n_below} cores of shape {below}"
+            )
+    check_total(sum(count * math.prod(shape) for count, shape in zip(counts, shapes, strict=True)))
+    positive("the number of nodes", sum(counts), MOST_SITES)
+    return counts, shapes

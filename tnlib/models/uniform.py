@@ -1,0 +1,88 @@
+"""Rings whose sites all share one core."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tnlib.errors import ShapeError
+from tnlib.models.mps import MPS
+from tnlib.models.mps_layer import MPSLayer
+from tnlib.models.sizes import MOST_SITES, positive, single
+
+
+def repeated(tensor: Tensor | None, n_features: int, rank: int = 3) -> list[Tensor] | None:
+    """Return a core once for each site."""
+    if tensor is not None and (tensor.ndim != rank or tensor.shape[0] != tensor.shape[2]):
+        raise ShapeError(
+            f"expected a core of {rank} axes with equal bonds, got {tuple(tensor.shape)}"
+        )
+    return None if tensor is None else [tensor] * positive("n_features", n_features, MOST_SITES)
+
+
+class UMPS(MPS):
+    """A periodic ``MPS`` with the same core, ``tensor``, at every site."""
+
+    def __init__(
+        self,
+        n_features: int,
+        phys_dim: int | None = None,
+        bond_dim: int | None = None,
+        tensor: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(phys_dim=phys_dim, bond_dim=bond_dim)
+        super().__init__(
+            n_features, phys_dim, bond_dim, "pbc", repeated(tensor, n_features), *args, **options
+        )
+
+    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+        return [cores[min(self._in_features, default=0)]] * len(cores)
+
+    def config(self) -> dict[str, Any]:
+        sizes = {"phys_dim": self.phys_dim[0], "bond_dim": self.bond_dim[0]}
+        return {
+            "n_features": self.n_features,
+            **sizes,
+            "in_features": self.in_features,
+            **self._options(),
+        }
+
+
+class UMPSLayer(MPSLayer):
+    """A periodic ``MPSLayer`` whose inputs share one core. ``tensors`` is that and the output's."""
+
+    def __init__(
+        self,
+        n_features: int,
+        in_dim: int | None = None,
+        out_dim: int | None = None,
+        bond_dim: int | None = None,
+        out_position: int | None = None,
+        tensors: Sequence[Tensor] | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(in_dim=in_dim, bond_dim=bond_dim)
+        cores = None
+        if tensors is not None:
+            if len(tensors) != 2:
+                raise ValueError(
+                    f"expected the shared core and the output core, got {len(tensors)} tensors"
+                )
+            cores = (repeated(tensors[0], n_features) or [])[1:]
+            cores.insert(n_features // 2 if out_position is None else out_position, tensors[1])
+        super().__init__(
+            n_features, in_dim, out_dim, bond_dim, out_position, "pbc", cores, *args, **options
+        )
+
+    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+        inputs = set(self._in_features)
+        return [cores[min(inputs)] if site in inputs else core for site, core in enumerate(cores)]
+
+    def config(self) -> dict[str, Any]:
+        sizes = {"in_dim": max(self.in_dim, default=1), "bond_dim": self.bond_dim[0]}
+        return {
+            name: value for name, value in super().config().items() if name != "boundary"
+        } | sizes

@@ -1,0 +1,158 @@
+"""Charts of training and pruning."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from tnlib.errors import ShapeError
+from tnlib.models import MPS
+from tnlib.pruning import PruneResult, RetrainResult
+from tnlib.pruning.bonds import find_bonds, sizes_of
+from tnlib.pruning.metrics import from_weights
+from tnlib.training import History
+
+Axes = Any
+
+
+def axes_or_new(ax: Axes, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plots need matplotlib: install it, or tnlib's 'plots' extra") from error
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def _finish(ax: Axes, x: str, y: str) -> Axes:
+    ax.set(xlabel=x, ylabel=y)
+    ax.grid(alpha=0.3)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _legend(ax: Axes, lines: Sequence[Any], labels: Sequence[str]) -> None:
+    for text in ax.legend(lines, labels, frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def _points(curve: Any) -> list[tuple[int, float]]:
+    if isinstance(curve, RetrainResult):
+        accepted = [(it.parameters, it.retrained.accuracy) for it in curve.rounds if it.accepted]
+        curve = [(curve.parameters_before, curve.before.accuracy), *accepted]
+    points = [
+        (it.parameters, it.accuracy) if isinstance(it, PruneResult) else tuple(it) for it in curve
+    ]
+    if not points or any(accuracy is None for _, accuracy in points):
+        raise ValueError("a curve needs points with an accuracy; prune with labelled data")
+    return sorted(points)  # type: ignore[arg-type]
+
+
+def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:
+    """Plot accuracy against the number of parameters.
+
+    Args:
+        curves: One curve, or a dict of them by name. A curve is the result of
+            ``prune_and_retrain``, a list of results of ``prune``, or ``(parameters, accuracy)`` pairs.
+        ax: Where to draw.
+    """
+    named = {
+        name: _points(curve)
+        for name, curve in (curves if isinstance(curves, Mapping) else {"": curves}).items()
+    }
+    ax = axes_or_new(ax)
+    lines = [
+        ax.plot([n for n, _ in points], [100 * a for _, a in points], marker="o")[0]
+        for points in named.values()
+    ]
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    if isinstance(curves, Mapping):
+        _legend(ax, lines, list(map(str, named)))
+    return _finish(ax, "parameters", "accuracy (%)")
+
+
+def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: Axes = None) -> Axes:
+    """Plot the size of each bond; with ``image_shape``, as an image of the larger bond at each pixel."""
+    if image_shape is None:
+        sizes, ax = sizes_of(find_bonds(model)), axes_or_new(ax)
+        ax.stairs(sizes, fill=True)
+        ax.locator_params(integer=True)
+        return _finish(ax, "bond", "size")
+    if not isinstance(model, MPS) or model.n_inputs != math.prod(image_shape):
+        raise ShapeError(
+            f"an image of shape {tuple(image_shape)} needs an MPS with an input for each pixel"
+        )
+    grid = np.array([max(node.size("left"), node.size("right")) for node in model.in_env]).reshape(
+        image_shape
+    )
+    if getattr(model, "mode", None) == "snake":
+        grid[1::2] = grid[1::2, ::-1]
+    ax = axes_or_new(ax, (4.6, 3.8))
+    ax.figure.colorbar(ax.imshow(grid, vmin=0), ax=ax, label="bond size").ax.locator_params(
+        integer=True
+    )
+    ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def spectra(
+    source: nn.Module | PruneResult, bonds: Sequence[int] | None = None, ax: Axes = None
+) -> Axes:
+    """Plot the Schmidt values of a model, or the importances that ``prune`` found, at some bonds."""
+    if isinstance(source, PruneResult):
+        values = source.spectra
+    else:
+        values = [
+            np.linalg.svd((a.T @ b).numpy(), compute_uv=False)
+            for a, b in from_weights(find_bonds(source))
+        ]
+    if bonds is None:
+        bonds = sorted({len(values) * k // 6 for k in range(1, 6)})
+    ax = axes_or_new(ax)
+    lines = [
+        ax.semilogy(np.arange(1, len(values[i]) + 1), values[i] / values[i][0], marker=".")[0]
+        for i in bonds
+    ]
+    _legend(ax, lines, [f"bond {i}" for i in bonds])
+    ax.locator_params(axis="x", integer=True)
+    return _finish(ax, "direction", "singular value / largest")
+
+
+def training_curves(
+    histories: History | Mapping[str, History], metric: str | None = None, ax: Axes = None
+) -> Axes:
+    """Plot ``"accuracy"`` or ``"loss"`` by epoch: solid for validation, dashed for training."""
+    named = histories if isinstance(histories, Mapping) else {"": histories}
+    metric = metric or (
+        "accuracy" if all(history.accuracy for history in named.values()) else "loss"
+    )
+    if metric not in ("accuracy", "loss"):
+        raise ValueError(f"metric must be 'accuracy' or 'loss', got {metric!r}")
+    ax, lines, labels = axes_or_new(ax), [], []
+    for number, (name, history) in enumerate(named.items()):
+        for split, prefix, style in (("training", "", "--"), ("validation", "val_", "-")):
+            values = np.array(getattr(history, prefix + metric)) * (
+                100 if metric == "accuracy" else 1
+            )
+            if len(values):
+                lines += ax.plot(
+                    np.arange(1, len(values) + 1), values, style, color=f"C{number}", marker="."
+                )
+                labels.append(f"{name}, {split}" if name else split)
+    _legend(ax, lines, labels)
+    ax.locator_params(axis="x", integer=True)
+    return _finish(ax, "epoch", "accuracy (%)" if metric == "accuracy" else "loss")
+
+
+def images(x: Tensor, image_shape: Sequence[int], columns: int = 12, ax: Axes = None) -> Axes:
+    """Show a batch of grey images in [0, 1], flat or not, as a grid."""
+    tiles = x.detach().cpu().float().reshape(len(x), *image_shape).numpy()
+    rows = -(-len(tiles) // columns)
+    tiles = np.pad(tiles, ((0, rows * columns - len(tiles)), (1, 1), (1, 1)))
+    ax = axes_or_new(ax, (0.6 * columns, 0.6 * rows + 0.4))
+    ax.imshow(np.block([list(row) for row in np.split(tiles, rows)]), cmap="gray_r", vmin=0, vmax=1)
+    ax.set_axis_off()
+    return ax

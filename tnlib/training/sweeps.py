@@ -1,0 +1,239 @@
+"""Training by two-site sweeps, in the manner of DMRG.
+
+The output axis travels with the pair of sites that is being optimized. What lies to either side
+is contracted with the data once and cached. Both sides are whitened, so a few gradient steps
+nearly solve a pair, and its SVD drops what matters least on the data.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tnlib.errors import TrainingError
+from tnlib.linalg import chains
+from tnlib.linalg.splitting import thin_svd
+from tnlib.linalg.truncation import Truncation
+from tnlib.models import MPS
+from tnlib.models.convolutional import Convolutional
+from tnlib.models.sizes import positive
+from tnlib.planning.plan import readable_bytes
+from tnlib.training.diagnosis import likely_cause
+from tnlib.training.evaluation import measure
+from tnlib.training.history import History
+from tnlib.training.local_solver import minimize, whitening
+from tnlib.training.processes import World
+from tnlib.training.sources import as_source
+from tnlib.training.tasks import Loss, infer_task
+
+
+def _outer(a: Tensor, b: Tensor) -> Tensor:
+    return (a.unsqueeze(2) * b.unsqueeze(1)).flatten(1)
+
+
+class _Sweeper:
+    """A chain around a centre ``(left, phys, output, right)``, which always moves to the right.
+
+    ``behind`` and ``ahead`` hold the other cores from the ends inwards, each as
+    ``(outer, phys, inner)`` with its features and the environment on its inner bond. Turning round
+    swaps the two.
+    """
+
+    def __init__(
+        self, cores: list[Tensor], features: list[Tensor], position: int, center: Tensor
+    ) -> None:
+        self.feature, self.ones = features[position], features[0].new_ones(len(features[0]), 1)
+        self.behind: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.ahead: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.center, self.is_turned = center, False
+        for side in (
+            (cores[:position], features[:position]),
+            (chains.mirrored(cores[position + 1 :]), features[:position:-1]),
+        ):
+            carried = center.new_ones(1, 1)
+            for core, feature in zip(*side, strict=True):
+                core = chains.absorb(carried, core)
+                state = _outer(self._environment(self.behind), feature) @ core.flatten(0, 1)
+                forward, carried = whitening(state)
+                self.behind.append((core @ forward, feature, state @ forward))
+            self.center = chains.absorb(carried, self.center)
+            self.turn()
+
+    def _environment(self, side: list[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+        return side[-1][2] if side else self.ones
+
+    def turn(self) -> None:
+        self.behind, self.ahead, self.is_turned = self.ahead, self.behind, not self.is_turned
+        self.center = self.center.transpose(0, 3)
+
+    def _solved(
+        self,
+        block: Tensor,
+        right: Tensor,
+        solve: Callable[..., Tensor],
+        keep: Callable[[Tensor], int],
+    ) -> Tensor:
+        """Optimize ``(left * phys, output, right)``, leave a core behind, and return the rest."""
+        left = _outer(self._environment(self.behind), self.feature)
+        (to_left, from_left), (to_right, from_right) = whitening(left), whitening(right)
+        left = left @ to_left
+        block = solve(left, chains.absorb(from_left, block) @ from_right.T, right @ to_right)
+        u, spectrum, _ = thin_svd(block.flatten(1))
+        u = u[:, : keep(spectrum)]
+        self.behind.append(
+            ((to_left @ u).unflatten(0, (len(self.center), -1)), self.feature, left @ u)
+        )
+        return chains.absorb(u.T, block) @ to_right.T
+
+    def advance(self, solve: Callable[..., Tensor], keep: Callable[[Tensor], int]) -> None:
+        """Optimize the centre together with the next site, and move there."""
+        core, feature, _ = self.ahead.pop()
+        block = self.center.flatten(0, 1) @ core.flatten(0, 1).T
+        rest = self._solved(block, _outer(self._environment(self.ahead), feature), solve, keep)
+        self.center, self.feature = rest.unflatten(2, core.shape[:2]).permute(0, 3, 1, 2), feature
+
+    def cores(
+        self, solve: Callable[..., Tensor], keep: Callable[[Tensor], int], has_output: bool
+    ) -> list[Tensor]:
+        """Return the chain. An output gets its own core, after the centre."""
+        middle = [self.center[:, :, 0]]
+        if has_output:
+            rest = self._solved(
+                self.center.flatten(0, 1), self._environment(self.ahead), solve, keep
+            )
+            middle = [self.behind.pop()[0], rest]
+        cores = [
+            *[it[0] for it in self.behind],
+            *middle,
+            *chains.mirrored([it[0] for it in self.ahead]),
+        ]
+        return chains.mirrored(cores) if self.is_turned else cores
+
+
+def _start(model: MPS, features: list[Tensor]) -> _Sweeper:
+    """Merge the output into the site before it; or, if it is first, into the one after."""
+    cores = [core.to(features[0].dtype).to(features[0].device) for core in model.flat_cores()]
+    (output,) = model.out_features or [None]
+    if output is None:
+        return _Sweeper(cores, features, 0, cores[0].unsqueeze(2))
+    if output == 0:
+        sweeper = _Sweeper(
+            chains.mirrored(cores[1:]),
+            features[::-1],
+            len(features) - 1,
+            torch.tensordot(*chains.mirrored(cores[:2]), 1),
+        )  # type: ignore[call-arg,arg-type]
+        sweeper.is_turned = True
+        return sweeper
+    center = torch.tensordot(cores[output - 1], cores.pop(output), 1)
+    return _Sweeper(cores, features, output - 1, center)
+
+
+def _check(model: Any) -> None:
+    is_plain = (
+        isinstance(model, MPS)
+        and not isinstance(model, Convolutional)
+        and not hasattr(model, "suggested_loss")
+    )
+    if not is_plain or model.boundary != "obc" or len(model.out_features) > 1 or model.n_inputs < 2:
+        raise ValueError(
+            "sweeps need an MPSLayer or MPS with open ends, two or more inputs, and at most one output"
+        )
+    if (
+        model.in_features != sorted(model.in_features)
+        or model.renormalize
+        or model.n_batches != 1
+        or model._like().is_complex()
+    ):
+        raise ValueError(
+            "sweeps need a real model with inputs in order, one batch axis, and no renormalize"
+        )
+
+
+def fit_sweeps(
+    model: MPS,
+    data: Any,
+    *,
+    sweeps: int = 2,
+    max_bond: int = 16,
+    cutoff: float = 1e-3,
+    steps: int = 3,
+    loss: Loss | None = None,
+    validation: Any = None,
+    progress: bool = True,
+) -> History:
+    """Train an open ``MPSLayer`` or ``MPS`` in place, two sites at a time. Bonds grow and shrink.
+
+    The model takes the new cores after each whole sweep, so optimizers built before must be
+    built again. The cache takes ``samples * sites * max_bond`` numbers.
+
+    Args:
+        model: The model. It may start at any bond size, even 1.
+        data: As for ``fit``. Every update uses all of it.
+        sweeps: How often to go from the output to both ends and back.
+        max_bond: The largest size of a bond.
+        cutoff: Singular values below this share of the largest are dropped.
+        steps: Conjugate-gradient steps for each pair.
+        loss: As for ``fit``.
+        validation: Data to measure after each sweep.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A history with an entry for each sweep.
+    """
+    _check(model)
+    for name, value in (("sweeps", sweeps), ("max_bond", max_bond), ("steps", steps)):
+        positive(name, value)
+    if not 0 <= cutoff < 1:
+        raise ValueError(f"cutoff must be in [0, 1), got {cutoff}")
+    source, held_out = (
+        as_source(data, model),
+        None if validation is None else as_source(validation, model),
+    )
+    needed = source.n_samples * model.n_inputs * max_bond * model._like().element_size()
+    if needed > model.memory_budget:
+        raise MemoryError(model._over_budget(readable_bytes(needed)))
+    task, (x, y) = infer_task(model, source, loss), source.sample(source.n_samples)
+    model.adapt_to(x) if isinstance(x, Tensor) else None
+    shape = (-1, *[node.size("input") for node in model.out_env])
+
+    def solve(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
+        if not block.isfinite().all():
+            raise TrainingError(f"the outputs are NaN or infinite. {likely_cause(model, x)}")
+        return minimize(
+            left, block, right, lambda outputs: task.loss(outputs.view(shape), y), steps
+        )
+
+    def keep(spectrum: Tensor) -> int:
+        return Truncation(rank=max_bond, cutoff=cutoff * float(spectrum[0])).n_kept(spectrum)
+
+    history = History()
+    with (
+        torch.no_grad(),
+        tqdm(total=sweeps * 2 * (model.n_inputs - 1), unit="pair", disable=not progress) as bar,
+    ):
+        embedded = model.embed(x)
+        sweeper = _start(
+            model,
+            embedded if isinstance(embedded, list) else list(embedded.transpose(0, 1).contiguous()),
+        )
+        for _ in range(sweeps):
+            started = time.perf_counter()
+            for leg, n_moves in enumerate(
+                (len(sweeper.ahead), model.n_inputs - 1, len(sweeper.behind))
+            ):
+                sweeper.turn() if leg else None
+                for _ in range(n_moves):
+                    sweeper.advance(solve, keep)
+                    bar.update()
+            model.set_flat_cores(sweeper.cores(solve, keep, bool(model.out_features)))
+            history.add(
+                measure(model, source, task, World()),
+                held_out and measure(model, held_out, task, World()),
+            )
+            history.seconds.append(time.perf_counter() - started)
+            bar.set_postfix_str(history.latest())
+    return history
