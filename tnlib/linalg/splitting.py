@@ -116,7 +116,8 @@ class _Orthonormal(_Isometry):
 
     @staticmethod
     def _inverse(matrix: Tensor, q: Tensor) -> Tensor:
-        square = (q.mH @ matrix[..., : q.shape[-1]]).nan_to_num(0.0, 0.0, 0.0)
+        square = q.mH @ matrix[..., : q.shape[-1]]
+        square = square.masked_fill(~square.isfinite(), 0)
         return _factorize(lambda r: [torch.linalg.pinv(r, rtol=_tolerance(matrix))], square)[0]
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Tensor networks that slide over images. The sites are a patch's pixels."""
 
 from collections.abc import Sequence
+from operator import lt
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ class Convolutional(EmbeddedNetwork):
         self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
         self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation)
         self.mode = _check_mode(mode)
+        self._ensure_data_nodes()
+        self.in_channels = next(iter(self._data_nodes.values())).size(-1)
         if _area(kernel_size) != self.n_inputs:
             raise ShapeError(
                 f"the network has {self.n_inputs} inputs, but a patch is {self.kernel_size}"
@@ -55,16 +58,10 @@ class Convolutional(EmbeddedNetwork):
             raise TypeError(f"expected a torch.Tensor, got {type(image).__name__}")
         spans = [d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True)]
         least = [span - 2 * margin for span, margin in zip(spans, self.padding, strict=True)]
-        channels = "channels" if self.embedding is None else 1
-        if (
-            image.ndim != 4
-            or channels not in ("channels", image.shape[1])
-            or image.shape[2] < least[0]
-            or image.shape[3] < least[1]
-        ):
-            raise ShapeError(
-                f"expected images of shape (batch, {channels}, >={least[0]}, >={least[1]}), got {tuple(image.shape)}"
-            )
+        channels = self.in_channels if self.embedding is None else 1
+        if image.ndim != 4 or image.shape[1] != channels or any(map(lt, image.shape[2:], least)):
+            wanted = f"(batch, {channels}, >={least[0]}, >={least[1]})"
+            raise ShapeError(f"expected images of shape {wanted}, got {tuple(image.shape)}")
         (above, beside), (down, across) = self.padding, self.dilation
         padded = (
             torch.nn.functional.pad(image, (beside, beside, above, above))
@@ -99,10 +96,6 @@ class Convolutional(EmbeddedNetwork):
 
 
 class _ConvChain(Convolutional, MPS):
-    @property
-    def in_channels(self) -> int:
-        return self.in_env[0].size("input")
-
     def adapt_to(self, x: Tensor) -> None:
         super().adapt_to(self._patches(x[:8], None).flatten(0, 2))
 

@@ -114,10 +114,8 @@ class EmbeddedNetwork(TensorNetwork):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
-        if (weights is None) != (before is None) and any(
-            key.startswith(prefix) for key in state_dict
-        ):
-            self._divide_inputs(None if weights is None else weights.clone())
+        if weights is not None and before is None:
+            self._divide_inputs(weights.clone())
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if len(rest[-1]) > n_errors:
             self.input_weights = before

@@ -17,7 +17,7 @@ from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
 from tnlib.models.chain import CanonicalReport, span
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
-from tnlib.models.ladders import product
+from tnlib.models.ladders import ordered, product
 from tnlib.models.sizes import MOST_SITES, check_total, per_site, positive
 
 _LINEAR_GAIN = 0.7
@@ -29,7 +29,7 @@ def _initial(shape: Sequence[int], is_root: bool, neutral: Tensor | None, **fact
     Component 0 of every bond carries the constant 1, which turns the product of the inputs into a
     sum. So outputs have a useful size at any depth.
     """
-    *inputs, n_outputs = shape
+    inputs = shape[:-1]
     core = torch.zeros(shape, **factory)
     if core.is_meta:
         return core
@@ -133,7 +133,7 @@ class Tree(EmbeddedNetwork):
     @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
-        return min(1e-2, 0.5 / sum(self.sites_per_layer))
+        return min(1e-2, 0.8 / sum(self.sites_per_layer))
 
     def set_data_nodes(self) -> None:  # type: ignore[override]
         super().set_data_nodes(
@@ -150,7 +150,7 @@ class Tree(EmbeddedNetwork):
             results = [
                 product([node, *[next(below) for _ in range(node.rank - 1)]]) for node in layer
             ]
-        return results[0]
+        return ordered(results[0], [self.layers[-1][0]["output"]])
 
     def prunable_bonds(self) -> list[Edge]:
         return self.bonds()

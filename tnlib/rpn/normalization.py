@@ -11,6 +11,10 @@ from tnlib.rpn.expansions.base import Structure
 from tnlib.rpn.processing import LAYER_NORM_EPS
 
 
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def of_normalized(
     product: Callable[[list[Tensor]], Tensor], factors: Sequence[Tensor], features: Structure
 ) -> Tensor:
@@ -24,8 +28,7 @@ def of_normalized(
         [torch.nn.functional.pad(factor, (0, 0, 0, 1), value=1.0) for factor in factors]
     )
     raw, of_ones = outputs.split_with_sizes([outputs.shape[0] - 1, 1])
-    # The variance is a difference, and high powers can overflow, so use doubles where they exist.
-    wide = torch.float32 if outputs.device.type == "mps" else torch.float64
+    wide = _widest(outputs.device)  # The variance is a difference, and high powers can overflow.
     sums = [
         torch.stack([factor, factor * factor]).sum(2, keepdim=True, dtype=wide)
         for factor in factors

@@ -21,17 +21,16 @@ def default_batch_size(model: nn.Module, n_samples: int) -> int:
 
 
 def _groups(model: nn.Module, lr: float | None) -> list[dict[str, Any]]:
-    """Give each parameter the rate that its outermost module suggests; families differ 30-fold."""
-    rates: dict[nn.Parameter, float] = {}
-    for module in model.modules():
-        suggested = lr or getattr(module, "suggested_lr", None)
-        for parameter in module.parameters() if suggested else ():
-            rates.setdefault(parameter, suggested)  # type: ignore[arg-type]
-    groups: dict[float, list[nn.Parameter]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            groups.setdefault(rates.get(parameter, _DEFAULT_LR), []).append(parameter)
-    return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
+    """Give each parameter what its outermost module suggests; rates differ 30-fold by family."""
+    settings: dict[nn.Parameter, tuple[Any, Any]] = {}
+    for module in (module for module in model.modules() if hasattr(module, "suggested_lr")):
+        suggested = (module.suggested_lr, getattr(module, "suggested_weight_decay", 0.0))
+        settings = dict.fromkeys(module.parameters(), suggested) | settings
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        rate, decay = settings.get(parameter, (_DEFAULT_LR, 0.0))
+        groups.setdefault((lr or rate, decay), []).append(parameter)
+    return [{"params": own, "lr": a, "weight_decay": b} for (a, b), own in groups.items()]
 
 
 def make_optimizer(model: nn.Module, optimizer: Any, lr: float | None) -> Optimizer:
@@ -42,7 +41,7 @@ def make_optimizer(model: nn.Module, optimizer: Any, lr: float | None) -> Optimi
         raise ValueError(f"lr must be positive, got {lr}")
     if optimizer is None:
         fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in trainable)
-        return torch.optim.Adam(_groups(model, lr), fused=fused)
+        return torch.optim.AdamW(_groups(model, lr), fused=fused)
     if not isinstance(optimizer, Optimizer):
         return optimizer(trainable) if lr is None else optimizer(trainable, lr=lr)
     if lr is not None:

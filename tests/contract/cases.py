@@ -1,0 +1,165 @@
+"""Every public model, expansion and reconciliation, each with a naive reference."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import tnlib as tn
+from tests.helpers import einsum_of
+from tnlib import embeddings, models, rpn
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable
+    shape: tuple
+    reference: Callable
+    integers: bool = False
+
+    def input(self, batch, **like):
+        x = torch.rand(batch, *self.shape, dtype=torch.float64) * 0.9 + 0.05
+        return (x.round() if self.integers else x).to(**{"dtype": torch.float32, **like})
+
+
+def network(model, x):
+    return einsum_of(model, model.embed(x).unbind(1))
+
+
+def sliding(model, x):
+    patches = nn.functional.unfold(x, model.kernel_size, model.dilation, model.padding, model.stride)
+    patches = patches.unflatten(1, (x.shape[1], *model.kernel_size)).permute(0, 4, 2, 3, 1)
+    rows = [row.flip(2) if i % 2 and model.mode == "snake" else row for i, row in enumerate(patches.unbind(2))]
+    outputs = einsum_of(model, torch.cat(rows, 2).flatten(0, 1).unbind(1))
+    return outputs.unflatten(0, patches.shape[:2]).movedim(1, -1).reshape(model(x).shape)
+
+
+def born(model, x):
+    def amplitudes(states):
+        return einsum_of(model, nn.functional.one_hot(states.long(), 2).double().unbind(1))
+
+    every = torch.cartesian_prod(*[torch.arange(2)] * model.n_features)
+    return (amplitudes(x).square() / amplitudes(every).square().sum()).log()
+
+
+def mpo_linear(model, x):
+    padded = nn.functional.pad(x, (0, torch.Size(model.in_shape).numel() - model.in_features))
+    outputs = einsum_of(model, [padded.view(-1, *model.in_shape)])
+    return outputs.flatten(1)[:, : model.out_features] + model.bias
+
+
+def dense_head(head, x):
+    x = head.preprocess(x)
+    weight = sum(head.to_dense(channel) for channel in range(head.channels)) / head.channels
+    bias = 0 if head.bias is None else head.bias
+    return head.postprocess(head.expansion(x) @ weight.T + bias + head.remainder(x))
+
+
+def dense_rpn(model, x):
+    for layer in model.layers:
+        weights = getattr(layer, "head_weights", [1])
+        x = sum(weight * dense_head(head, x) for weight, head in zip(weights, layer.heads, strict=True))
+    return x
+
+
+class HandWired(tn.TensorNetwork):
+    """A chain as TensorKrowch's users write one, with stacks."""
+
+    def __init__(self, n=6):
+        super().__init__()
+        names = ("input", "left", "right")
+        self.cores = [tn.randn((2, 3, 3), True, axes_names=names, name="core", network=self, std=0.6) for _ in range(n)]
+        self.start = tn.ones((3,), axes_names=("right",), name="start", network=self)
+        self.out = tn.randn((3, 4), True, axes_names=("left", "output"), name="out", network=self)
+        for a, b in zip([self.start, *self.cores], [*self.cores, self.out], strict=True):
+            a["right"] ^ b["left"]
+
+    def set_data_nodes(self):
+        super().set_data_nodes([core["input"] for core in self.cores], 1)
+
+    def embed(self, x):
+        return x
+
+    def contract(self):
+        cores, data = tn.stack(self.cores), tn.stack(list(self.data_nodes.values()))
+        cores["input"] ^ data["feature"]
+        result = self.start
+        for matrix in tn.unbind(cores @ data):
+            result = result @ matrix
+        return result @ self.out
+
+
+def _layer(**options):
+    return lambda: models.MPSLayer(11, out_dim=4, bond_dim=3, embedding=embeddings.Poly(2), **options)
+
+
+def _head(expansion=rpn.TaylorExpansion, reconciliation=rpn.LowRankReconciliation, **options):
+    return Case(lambda: rpn.RPNHead(5, 4, expansion(), reconciliation(), **options), (5,), dense_head)
+
+
+def _normalized_taylor():
+    return rpn.TaylorExpansion(2, postprocess="layer_norm")
+
+
+def _fused_layer():
+    heads = [rpn.RPNHead(5, 4, rpn.ChebyshevExpansion(), remainder=rpn.LinearRemainder(True), channels=2) for _ in "ab"]
+    last = rpn.RPNHead(4, 4, remainder=rpn.IdentityRemainder(activation="tanh"), preprocess=["batch_norm", nn.PReLU()])
+    return rpn.RPN([rpn.RPNLayer(heads, "learned"), last])
+
+
+def _subclasses(base, *abstract):
+    kinds = [kind for kind in vars(rpn).values() if inspect.isclass(kind) and issubclass(kind, base)]
+    return [kind for kind in kinds if kind not in (base, *abstract)]
+
+
+TREE = ([4, 2, 1], [[2, 2, 3], [3, 3, 3], [3, 3, 4]])
+IMAGE = (2, 3, 4)
+MODELS = {
+    "MPSLayer": Case(_layer(), (10,), network),
+    "MPSLayer-ring": Case(_layer(boundary="pbc"), (10,), network),
+    "MPSLayer-unpacked": Case(_layer(packed=False, out_position=0), (10,), network),
+    "MPSLayer-unit": Case(lambda: models.MPSLayer(9, None, 3, 3, embedding=embeddings.Unit(2)), (8,), network),
+    "MPS": Case(lambda: models.MPS(12, 2, 3, out_features=[1, 7], embedding=embeddings.AddOnes()), (10,), network),
+    "UMPS": Case(lambda: models.UMPS(8, 3, 3, embedding=embeddings.Fourier(3)), (8,), network),
+    "UMPSLayer": Case(lambda: models.UMPSLayer(9, 2, 4, 3), (8, 2), network),
+    "MPO": Case(lambda: models.MPO(3, 2, [2, 3, 2], 3), (3, 2), network),
+    "UMPO": Case(lambda: models.UMPO(3, 2, 2, 3), (3, 2), network),
+    "MPOLinear": Case(lambda: models.MPOLinear(23, 7, rank=3), (23,), mpo_linear),
+    "Tree": Case(lambda: models.Tree(*TREE, embedding=embeddings.Poly(1)), (8,), network),
+    "UTree": Case(lambda: models.UTree([4, 2, 1], [3, 3, 3]), (8, 3), network),
+    "PEPS": Case(lambda: models.PEPS(3, 3, 2, [2, 3], embedding=embeddings.Poly(1)), (9,), network),
+    "UPEPS": Case(lambda: models.UPEPS(2, 3, 2, 2), (6, 2), network),
+    "BornMachine": Case(lambda: models.BornMachine(8, 2, 3), (8,), born, integers=True),
+    "ConvMPS": Case(lambda: models.ConvMPS(2, 3, 2, padding=1, stride=2), IMAGE, sliding),
+    "ConvUMPS": Case(lambda: models.ConvUMPS(2, 3, 2, dilation=2), IMAGE, sliding),
+    "ConvMPSLayer": Case(lambda: models.ConvMPSLayer(2, 3, 3, 3, out_position=4, mode="snake"), IMAGE, sliding),
+    "ConvUMPSLayer": Case(lambda: models.ConvUMPSLayer(2, 3, 3, (2, 3)), IMAGE, sliding),
+    "ConvTree": Case(lambda: models.ConvTree([2, 1], [[2, 2, 3], [3, 3, 4]], 2), IMAGE, sliding),
+    "ConvUTree": Case(lambda: models.ConvUTree([2, 1], [2, 2, 2], 2), IMAGE, sliding),
+    "ConvPEPS": Case(lambda: models.ConvPEPS(2, 2, 2), IMAGE, sliding),
+    "ConvUPEPS": Case(lambda: models.ConvUPEPS(2, 2, 2), IMAGE, sliding),
+    "hand-wired": Case(HandWired, (6, 2), network),
+    "taylor_network": Case(lambda: rpn.taylor_network([40, 30, 10], r=3), (40,), dense_rpn),
+    "RPNLayer": Case(_fused_layer, (5,), dense_rpn),
+    "mlp": Case(lambda: rpn.mlp([5, 6, 3], "gelu"), (5,), dense_rpn),
+    "kan": Case(lambda: rpn.kan([5, 6, 3]), (5,), dense_rpn),
+    "kernel_machine": Case(lambda: rpn.kernel_machine(5, 3), (5,), dense_rpn),
+}
+COMPOSITIONS = {
+    rpn.ExtendedExpansion: lambda: rpn.ExtendedExpansion([rpn.TaylorExpansion(), rpn.HermiteExpansion()]),
+    rpn.NestedExpansion: lambda: rpn.NestedExpansion([rpn.TrigonometricExpansion(), rpn.TaylorExpansion()]),
+    rpn.LinearExpansion: lambda: rpn.LinearExpansion(2.0, torch.randn(5, 3)),
+}
+EXPANSIONS = {
+    kind.__name__: COMPOSITIONS.get(kind, kind)
+    for kind in _subclasses(rpn.Expansion, rpn.PolynomialExpansion, rpn.WaveletExpansion)
+}
+RECONCILIATIONS = {kind.__name__: kind for kind in _subclasses(rpn.Reconciliation)}
+CASES = {
+    **MODELS,
+    **{name: _head(expansion=kind) for name, kind in EXPANSIONS.items()},
+    **{name: _head(_normalized_taylor, kind, bias=True) for name, kind in RECONCILIATIONS.items()},
+    "ConstantReconciliation": _head(reconciliation=rpn.ConstantReconciliation, bias=True),
+}

@@ -1,0 +1,103 @@
+"""The chain kernel's back ends against an obvious loop in float64."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import assert_near
+from tnlib.kernels import chain
+from tnlib.kernels.chain import cpu, portable
+from tnlib.planning.layout import NO_FEATURE, Arm, ChainLayout, Site
+
+
+def random_layout(random, most_bond=20, most_sites=12, rings=True):
+    """Ragged arms, with their cores in several weights, with gaps, and features in any order."""
+    sizes, arms, dims = [0] * random.integers(1, 4), [], []
+    for _ in range(random.integers(1, 4)):
+        bonds = random.integers(1, most_bond + 1, random.integers(2, most_sites + 2)).tolist()
+        bonds[0] = int(random.choice([1, 1, 3])) if rings else 1
+        sites = []
+        for i in range(len(bonds) - 1):
+            is_boundary = i == 0 and bonds[0] == 1 and len(bonds) > 2 and random.random() < 0.5
+            phys, weight = 1 if is_boundary else int(random.choice([1, 2, 3, 3, 19])), int(random.integers(len(sizes)))
+            sites.append(Site(weight, sizes[weight], NO_FEATURE if is_boundary else len(dims), bonds[i], phys, bonds[i + 1]))
+            sizes[weight] += sites[-1].numel + int(random.choice([0, 0, 5]))
+            dims += [] if is_boundary else [phys]
+        arms.append(Arm(tuple(sites), bool(random.integers(2))))
+    order = random.permutation(len(dims)) if random.random() < 0.3 else np.arange(len(dims))
+    columns = dict(zip(order.tolist(), np.cumsum([0, *np.array(dims)[order]]).tolist(), strict=False))
+    placed = [arm._replace(sites=tuple(s._replace(column=columns.get(s.column, NO_FEATURE)) for s in arm.sites)) for arm in arms]
+    return ChainLayout(tuple(placed), tuple(size + 1 for size in sizes), sum(dims))
+
+
+def reference(layout, x, weights):
+    products = []
+    for arm in layout.arms:
+        product = torch.eye(arm.rows, dtype=x.dtype).expand(len(x), -1, -1)
+        for weight, offset, column, n_in, phys, n_out in arm.sites:
+            flat = weights[weight][offset : offset + n_in * phys * n_out]
+            core = flat.view(n_out, phys, n_in).permute(2, 1, 0) if arm.mirrored else flat.view(n_in, phys, n_out)
+            features = x.new_ones(len(x), 1) if column == NO_FEATURE else x[:, column : column + phys]
+            product = product @ torch.einsum("bi,lir->blr", features, core)
+        products.append(product.flatten(1))
+    return torch.cat(products, 1)
+
+
+def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
+    layout = random_layout(np.random.default_rng(seed), **limits)
+    torch.manual_seed(seed)
+    shapes = [(batch, layout.n_columns), *layout.sizes]
+    exact = [torch.randn(shape, dtype=torch.promote_types(dtype, torch.float64), requires_grad=True) for shape in shapes]
+    x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
+    ends, exponents, saved = backend.forward(layout, x, weights, True)
+    widths = torch.tensor([arm.width for arm in layout.arms for _ in range(arm.rows)])
+    scales = exponents.cpu().double().exp2().repeat_interleave(widths, 1)
+    expected = reference(layout, exact[0], exact[1:]) / scales
+    tolerance = 1e-9 if torch.finfo(dtype).bits == 64 else 2e-3
+    assert_near(ends, expected, tolerance)
+    assert torch.equal(backend.forward(layout, x, weights, False)[0], ends)
+    probe = torch.randn_like(ends)
+    grads = backend.backward(layout, x, weights, saved, probe, True, True)
+    wanted = torch.autograd.grad(expected, exact, probe.to(expected), materialize_grads=True)
+    for grad, reference_grad in zip(grads, wanted, strict=True):
+        assert_near(grad, reference_grad, tolerance)
+    assert_near(backend.backward(layout, x, weights, saved, probe, True, False)[0], wanted[0], tolerance)
+
+
+SEEDS, BATCHES = st.integers(0, 10**6), st.sampled_from([1, 7, 16, 33, 64, 130, 300])
+
+
+@given(SEEDS, BATCHES, st.sampled_from([torch.float32, torch.float64]))
+def test_the_compiled_kernel_matches_the_reference(seed, batch, dtype):
+    check_backend(cpu, seed, batch, dtype)
+
+
+@given(SEEDS, st.sampled_from([3, 4, 7]))
+def test_any_number_of_threads_gives_the_same_result(seed, threads):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu.jit, "n_threads", lambda: threads)
+        patch.setattr(cpu.jit, "WORK_PER_THREAD", 1)
+        with cpu.jit._pool:  # Tasks then run one by one, on a machine with fewer cores too.
+            check_backend(cpu, seed, 100, torch.float64)
+
+
+@given(SEEDS, BATCHES, st.sampled_from([torch.float32, torch.complex128]), st.booleans())
+def test_the_portable_path_matches_the_reference(seed, batch, dtype, rings):
+    check_backend(portable, seed, batch, dtype, rings=rings)
+
+
+@pytest.mark.parametrize("backend", [cpu, portable])
+@pytest.mark.parametrize("batch", [3, 1100])
+def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
+    monkeypatch.setattr(chain, "backend_for", lambda *_: backend)
+    sites = tuple(Site(0, 4 * i, i, 2, 1, 2) for i in range(200))
+    layout = ChainLayout((Arm((Site(0, 800, NO_FEATURE, 1, 1, 2), *sites), False),), (802,), 200)
+    weights = torch.cat([torch.eye(2).flatten().repeat(200), torch.tensor([1.0, -3.0])]).requires_grad_()
+    x = torch.tensor([2.0**40] * 100 + [2.0**-40] * 100).repeat(batch, 1)
+    x[1], x[2, 150] = x[1].flip(0), 0
+    mantissa, exponent = chain.sweep(layout, 1, x, weights)
+    result = mantissa * exponent.clamp(max=100).exp2()[:, None]
+    assert result[:3].tolist() == [[1, -3], [1, -3], [0, 0]]
+    assert torch.autograd.grad(result[:2].sum(), weights)[0][-2:].tolist() == [2, 2]

@@ -1,0 +1,108 @@
+"""The compiled kernels in processes that are set up in other ways."""
+
+import importlib.util
+import platform
+
+import pytest
+import torch
+
+from tests.helpers import run_python
+from tests.kernels.test_chain import check_backend
+
+PROPERTIES = """
+    import torch
+    from tests.kernels.test_chain import check_backend, cpu
+    from tests.kernels.test_regroup import check_regroup
+
+    torch.set_num_threads(1)
+    for seed in range(30):
+        batch = [1, 7, 16, 33, 130][seed % 5]
+        check_backend(cpu, seed, batch, torch.float32)
+        check_regroup(1 + seed, 1 + seed * 7 % 37, 1 + seed * 11 % 50, 1 + seed % 3, batch)
+"""
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+@pytest.mark.parametrize("target", ["haswell", "generic"])
+def test_kernels_stay_in_bounds_on_other_processors(target, tmp_path):
+    if target == "haswell" and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
+        pytest.skip("needs AVX2")
+    settings = {"NUMBA_CPU_NAME": target, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    run_python(PROPERTIES, NUMBA_BOUNDSCHECK="1", **settings)
+
+
+def test_threads_forks_and_denormals_are_left_as_they_were():
+    run_python(
+        """
+        import sys, torch, tnlib as tn
+
+        assert not {"numba", "sklearn", "matplotlib", "torchvision", "torch._dynamo"} & set(sys.modules)
+        model, x = tn.models.MPSLayer(201, 3, 10, 10), torch.rand(64, 200, 3)
+        for count in (1, 3, 2):
+            torch.set_num_threads(count)
+            model(x).sum().backward()
+            assert torch.get_num_threads() == count
+        assert torch.tensor(1e-30) * 1e-10 > 0
+
+        def collate(rows):
+            return model(x).detach()
+
+        if sys.platform == "linux":
+            options = {"num_workers": 2, "timeout": 60, "multiprocessing_context": "fork"}
+            for output in torch.utils.data.DataLoader(range(2), collate_fn=collate, **options):
+                torch.testing.assert_close(output, model(x))
+        """,
+        NUMBA_NUM_THREADS="4",
+    )
+
+
+def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
+    from numba.core import caching
+
+    from tnlib.kernels.jit import cached_jit
+
+    monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
+    assert cached_jit()(lambda x: x + 1)(1) == 2
+
+
+@needs_triton
+def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
+    run_python(
+        """
+        import torch
+        from tests.kernels.test_chain import check_backend
+        from tnlib.kernels.chain import gpu
+
+        for seed in range(6):
+            check_backend(gpu, seed, [1, 16, 21][seed % 3], torch.float32, most_sites=4, rings=False)
+        """,
+        TRITON_INTERPRET="1",
+    )
+
+
+@needs_triton
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tnlib.kernels.chain import gpu_kernels
+
+    kernel = getattr(gpu_kernels, name)
+    constants = {arg: {"BLOCK": 16, "BOND": 16}.get(arg, True) for arg in kernel.arg_names if arg.isupper()}
+    kinds = {"sites": "*i64", "arms": "*i64", "batch": "i32", **dict.fromkeys(constants, "constexpr")}
+    signature = {arg: kinds.get(arg, "i32" if arg.startswith("n_") else "*fp32") for arg in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    assembly = triton.compile(source, GPUTarget("cuda", architecture, 32)).asm
+    assert assembly["cubin"]
+    assert "mma" not in assembly["ptx"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("seed", range(12))
+def test_the_triton_kernel_matches_the_reference_on_a_gpu(seed, monkeypatch):
+    from tnlib.kernels.chain import gpu
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    check_backend(gpu, seed, [1, 64, 300][seed % 3], torch.float32, "cuda", most_bond=20 + 9 * seed, rings=False)
