@@ -1,4 +1,4 @@
-"""Dense models for 28 x 28 images, to compare tensor networks with. All train through ``fit``."""
+"""Dense and hybrid models for 28 x 28 images, to compare with. All train through ``fit``."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,8 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+from tnlib.models import ConvMPSLayer
 
 
 def mlp(dims: Sequence[int] = (784, 256, 10), *, bias: bool = True) -> nn.Sequential:
@@ -56,3 +58,22 @@ def dualized_optimizer(parameters: Iterable[Tensor], lr: float = 0.1) -> torch.o
 def square_error(output: Tensor, labels: Tensor) -> Tensor:
     """Return the mean squared distance of the outputs from one-hot labels."""
     return nn.functional.mse_loss(output, nn.functional.one_hot(labels, output.shape[1]).to(output))
+
+
+def hybrid(n_classes: int = 10, width: int = 32, bond_dim: int = 12) -> nn.Sequential:
+    """Return three convolutions, and a snake MPS layer over their 7 x 7 map in place of dense ones."""
+
+    def block(m: int, n: int, *pooling: nn.Module) -> list[nn.Module]:
+        return [nn.Conv2d(m, n, 3, padding=1, bias=False), *pooling, nn.BatchNorm2d(n), nn.ReLU()]
+
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Unflatten(1, (1, 28, 28)),
+        *block(1, width // 2, nn.MaxPool2d(2)),
+        *block(width // 2, width),
+        *block(width, width, nn.MaxPool2d(2)),
+        nn.Dropout(0.2),
+        nn.ConstantPad3d((0, 0, 0, 0, 1, 0), 1.0),  # A channel of ones, as in embeddings.add_ones.
+        ConvMPSLayer(width + 1, n_classes, bond_dim, kernel_size=7, mode="snake"),
+        nn.Flatten(),
+    )

@@ -12,9 +12,9 @@ from torch import nn
 from tnlib import embeddings, models, rpn
 
 _TORCH_CLASSES = """
-    AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU Conv1d Conv2d Dropout Dropout2d ELU
-    Flatten GELU Identity LayerNorm LeakyReLU Linear LogSoftmax MaxPool2d Mish PReLU ReLU SELU
-    SiLU Sequential Sigmoid Softmax Softplus Tanh Unflatten
+    AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU ConstantPad3d Conv1d Conv2d Dropout
+    Dropout2d ELU Flatten GELU Identity LayerNorm LeakyReLU Linear LogSoftmax MaxPool2d Mish
+    PReLU ReLU SELU SiLU Sequential Sigmoid Softmax Softplus Tanh Unflatten
 """
 
 

@@ -37,7 +37,7 @@ class NodeRegistry(TensorStore):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name != "training":  # contract() may have read any attribute.
+        if name not in ("training", "_is_torch_compile"):  # contract() may have read any other.
             self._changed()
 
     def __getstate__(self) -> dict[str, Any]:

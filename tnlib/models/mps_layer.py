@@ -79,5 +79,7 @@ class MPSLayer(MPS):
         return self.out_node.size("input")
 
     def config(self) -> dict[str, Any]:
+        if len(self.out_features) != 1 or self.in_features != sorted(self.in_features):
+            raise ValueError("the layer's sites were reassigned")
         names = ("n_features", "in_dim", "out_dim", "bond_dim", "out_position", "boundary")
         return {**{name: getattr(self, name) for name in names}, **self._options()}

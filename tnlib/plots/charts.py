@@ -91,9 +91,8 @@ def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: A
     if getattr(model, "mode", None) == "snake":
         grid[1::2] = grid[1::2, ::-1]
     ax = axes_or_new(ax, (4.6, 3.8))
-    ax.figure.colorbar(ax.imshow(grid, vmin=0), ax=ax, label="bond size").ax.locator_params(
-        integer=True
-    )
+    ticks = range(0, grid.max() + 1, 1 + grid.max() // 8)
+    ax.figure.colorbar(ax.imshow(grid, vmin=0), ax=ax, label="bond size", ticks=ticks)
     ax.set(xticks=[], yticks=[])
     return ax
 

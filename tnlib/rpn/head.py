@@ -54,7 +54,7 @@ class RPNHead(TensorNetwork):
     """
 
     suggested_batch_size = 64
-    suggested_weight_decay = 0.05
+    suggested_weight_decay = 0.2
 
     def __init__(
         self,

@@ -29,6 +29,8 @@ from tnlib.training.processes import World
 from tnlib.training.sources import as_source
 from tnlib.training.tasks import Loss, infer_task
 
+_SMOOTHING = 0.1
+
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(2) * b.unsqueeze(1)).flatten(1)
@@ -160,7 +162,7 @@ def fit_sweeps(
     sweeps: int = 2,
     max_bond: int = 16,
     cutoff: float = 1e-3,
-    steps: int = 3,
+    steps: int = 2,
     loss: Loss | None = None,
     validation: Any = None,
     progress: bool = True,
@@ -177,7 +179,8 @@ def fit_sweeps(
         max_bond: The largest size of a bond.
         cutoff: Singular values below this share of the largest are dropped.
         steps: Conjugate-gradient steps for each pair.
-        loss: As for ``fit``.
+        loss: As for ``fit``, but labels are smoothed by default: logits that grow without bound
+            do not survive truncation.
         validation: Data to measure after each sweep.
         progress: Whether to show a progress bar.
 
@@ -204,7 +207,7 @@ def fit_sweeps(
         if not block.isfinite().all():
             raise TrainingError(f"the outputs are NaN or infinite. {likely_cause(model, x)}")
         return minimize(
-            left, block, right, lambda outputs: task.loss(outputs.view(shape), y), steps
+            left, block, right, lambda outputs: task.loss(outputs.view(shape), y, _SMOOTHING), steps
         )
 
     def keep(spectrum: Tensor) -> int:

@@ -52,17 +52,17 @@ class Task:
             _check_labels(y, output.shape[1])
         return labels
 
-    def loss(self, output: Tensor, y: Any) -> Tensor:
-        """Return the mean loss of a batch."""
+    def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
+        """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
         if self.custom is not None:
             return self.custom(output, self._labels(output, y) if self.kind == "classes" else y)
         if self.kind == "regression":
             error = output - y.reshape(output.shape)
             return (error.abs() if error.is_complex() else error).square().mean()
         if self.kind == "binary":
-            logits = output.real.reshape(len(y))
-            return functional.binary_cross_entropy_with_logits(logits, y.reshape(len(y)).to(logits))
-        return functional.cross_entropy(output.real, self._labels(output, y))
+            logits, targets = output.real.reshape(len(y)), y.reshape(len(y)) * (1 - smoothing) + smoothing / 2
+            return functional.binary_cross_entropy_with_logits(logits, targets.to(logits))
+        return functional.cross_entropy(output.real, self._labels(output, y), label_smoothing=smoothing)
 
     def n_correct(self, output: Tensor, y: Any) -> Tensor:
         output = output.detach().real

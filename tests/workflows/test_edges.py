@@ -1,0 +1,124 @@
+"""The commands, data sets, estimators and plots."""
+
+import struct
+import urllib.error
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+import torchvision
+from matplotlib import pyplot
+from sklearn.utils.estimator_checks import check_estimator
+
+import tnlib as tn
+from tests.contract.cases import MODELS
+from tnlib.cli import main
+
+matplotlib.use("agg")
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        printed = capsys.readouterr()
+        assert not status or printed.err.count("\n") == 1
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_the_demo_reports_each_stage(command):
+    rows = {row[0]: row[1:] for row in map(str.split, command("demo").splitlines())}
+    assert rows["train"][1] == "20,220"
+    assert int(rows["retrain"][1].replace(",", "")) <= 20_220 / 3
+    assert float(rows["retrain"][0].rstrip("%")) > 93
+
+
+@pytest.mark.parametrize("family", ["mps", "rpn"])
+def test_train_prune_eval_and_info(command, family, digits, tmp_path):
+    np.savez_compressed("own.npz", X=(digits.train.x.view(-1, 8, 8).numpy() * 255).astype("uint8"), y=digits.train.y[:, None] * 1.0)
+    assert "training accuracy" in command(f"train --data own.npz --model {family} --epochs 3 -q -o big")
+    before = (tmp_path / "big").read_bytes()
+    assert "--overwrite" in command("prune big --data own.npz --keep 0.8 -o big", 1)
+    assert "is the data" in command("prune big --data own.npz --keep 0.8 -o own.npz --overwrite", 1)
+    command("prune big --data own.npz --keep 0.8 --retrain --epochs 1 -q -o small")
+    assert (tmp_path / "big").read_bytes() == before
+    assert float(command("eval small --data digits").split()[1].rstrip("%,")) > 80
+    assert "format 1" in command("info small")
+
+
+def test_errors_take_one_line(command, tmp_path):
+    (tmp_path / "text.npz").write_text("x,y")
+    np.savez("unnamed.npz", np.ones(3))
+    np.savez("objects.npz", x=np.array([{}]), y=np.ones(1))
+    assert "cannot read text.npz" in command("train --data text.npz -o out", 1)
+    assert "arr_0" in command("train --data unnamed.npz -o out", 1)
+    assert "cannot read objects.npz" in command("train --data objects.npz -o out", 1)
+    assert "fashion-mnist" in command("train --data minst -o out", 1)
+    assert "text.npz" in command("info text.npz", 1)
+    assert "nothing" in command("eval nothing --data digits", 1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(tmp_path, monkeypatch):
+    def offline(*args, **options):
+        raise urllib.error.URLError("offline")
+
+    monkeypatch.setattr(torchvision.datasets.mnist, "download_and_extract_archive", offline)
+    with pytest.raises(OSError, match=r"MNIST.raw: train-images-idx3-ubyte, "):
+        tn.datasets.load("mnist", tmp_path)
+    for part in ("train", "t10k"):
+        folder = tmp_path / "MNIST" / "raw"
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 2, 28, 28) + b"\xff" * 1568)
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 2) + b"\x03\x07")
+    x, y = tn.datasets.load("mnist", tmp_path).test
+    assert torch.equal(x, torch.ones(2, 784))
+    assert (y.tolist(), y.dtype) == ([3, 7], torch.int64)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [tn.MPSClassifier, tn.MPSRegressor])
+def test_the_estimators_pass_scikit_learns_checks(kind):
+    results = check_estimator(kind(bond_dim=3, epochs=8), on_fail=None)
+    assert len(results) > 40
+    assert [(it["check_name"], it["exception"]) for it in results if it["status"] == "failed"] == []
+
+
+def test_the_estimators_scale_their_own_input():
+    x = np.random.default_rng(0).normal(size=(300, 4)) * [1, 1e3, 1e-3, 1] + 50
+    y = 1e4 * (x[:, 0] - 50) + (x[:, 1] - 50) * 10
+    assert tn.MPSRegressor(random_state=0).fit(x, y).score(x, y) > 0.98
+    names = np.where(y > 0, "high", "low")
+    assert tn.MPSClassifier(random_state=0).fit(x, names).score(x, names) > 0.95
+
+
+def test_charts_show_the_numbers_they_are_given(trained, digits):
+    results = [tn.prune(trained, digits.test, keep=keep) for keep in (0.6, 0.3)]
+    ax = tn.plots.accuracy_vs_size({r"_costs $\oops$": results})
+    ax.figure.canvas.draw()
+    assert ax.lines[0].get_xydata().tolist() == [[it.parameters, 100 * it.accuracy] for it in results[::-1]]
+    assert tn.plots.bond_sizes(results[1].model, (8, 8)).images[0].get_array().max() == max(results[1].ranks)
+    assert tn.plots.bond_sizes(results[1].model).patches[0].get_data().values.tolist() == results[1].ranks
+    assert len(tn.plots.spectra(trained).lines) == len(tn.plots.spectra(results[0]).lines) == 5
+    history = tn.fit(trained, digits.test, epochs=2, validation=0.2, progress=False)
+    assert tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
+    pyplot.close("all")
+
+
+def test_a_long_chain_is_drawn_in_short():
+    texts = [text.get_text() for text in tn.draw(tn.models.MPSLayer(785, 3, 10, 10)).texts]
+    assert texts.count("⋯\n389 more") == 2
+    assert {"left", "0", "392", "784"} < set(texts)
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize("name", ["MPSLayer-ring", "MPO", "MPOLinear", "Tree", "UPEPS", "hand-wired"])
+def test_every_kind_of_network_is_drawn_and_printed(name):
+    model = MODELS[name].build()
+    assert len(tn.draw(model).collections) >= min(len(model.leaf_nodes), 6)
+    assert len(repr(model).splitlines()) < 6
+    pyplot.close("all")
