@@ -40,7 +40,10 @@ def einsum_of(network, data=(), outputs=None):
     given = dict(zip(network.data_nodes.values(), data, strict=False))
     for node in [*network.leaf_nodes.values(), *given]:
         keys = ["batch" if edge.is_batch() else edge for edge in node.edges]
-        operands += [given.get(node, node.tensor), [labels.setdefault(k, len(labels)) for k in keys]]
+        operands += [
+            given.get(node, node.tensor),
+            [labels.setdefault(k, len(labels)) for k in keys],
+        ]
     edges = network.edges if outputs is None else outputs
     return opt_einsum.contract(*operands, [0] * bool(given) + [labels[edge] for edge in edges])
 

@@ -21,7 +21,9 @@ def tinybig_model(layers):
     with contextlib.redirect_stdout(io.StringIO()):
         for m, n, expansion, reconciliation, options in layers:
             parts = {"data_transformation": expansion, "parameter_fabrication": reconciliation}
-            head = peer.module.rpn_head(m=m, n=n, **parts, **{"remainder": peer.remainder.zero_remainder(), **options})
+            head = peer.module.rpn_head(
+                m=m, n=n, **parts, **{"remainder": peer.remainder.zero_remainder(), **options}
+            )
             built.append(peer.module.rpn_layer(m=m, n=n, heads=[head]))
         return peer.model.rpn(layers=built)
 
@@ -30,7 +32,12 @@ def tinybig_taylor(sizes, r=5):
     """Build normalized order-2 Taylor layers with dual LPHM weights, from ``(m, n, p, q)``."""
     peer = tinybig()
     expand, weigh = peer.expansion.taylor_expansion, peer.reconciliation.dual_lphm_reconciliation
-    return tinybig_model([(m, n, expand(d=2, postprocess_functions="layer_norm"), weigh(p=p, q=q, r=r), {}) for m, n, p, q in sizes])
+    return tinybig_model(
+        [
+            (m, n, expand(d=2, postprocess_functions="layer_norm"), weigh(p=p, q=q, r=r), {})
+            for m, n, p, q in sizes
+        ]
+    )
 
 
 QUICKSTART = [(784, 64, 8, 784), (64, 64, 8, 64), (64, 10, 2, 64)]

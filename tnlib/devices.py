@@ -17,10 +17,9 @@ def _works(device: str) -> bool:
 
 def best_device() -> torch.device:
     """Return cuda, else Apple's mps, else cpu. A device must pass a trial allocation."""
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-    return torch.device(
-        next((name for name, is_there in available.items() if is_there() and _works(name)), "cpu")
-    )
+    if torch.cuda.is_available() and _works("cuda"):
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() and _works("mps") else "cpu")
 
 
 def usable(device: torch.device | str) -> torch.device:

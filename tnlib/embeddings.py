@@ -6,18 +6,18 @@ The functions put the new axis at ``axis``. The modules put it last, and are wha
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
 from tnlib.kernels.modes import can_inspect
+from tnlib.sizes import positive
+
+MOST_COMPONENTS = 1024
 
 
 def _check_size(name: str, size: int, least: int = 1) -> int:
-    if not isinstance(size, Integral) or size < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {size!r}")
-    return int(size)
+    return size if size == least else positive(name, size, MOST_COMPONENTS)
 
 
 def _check_tensor(data: Tensor) -> None:

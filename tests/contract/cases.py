@@ -29,9 +29,14 @@ def network(model, x):
 
 
 def sliding(model, x):
-    patches = nn.functional.unfold(x, model.kernel_size, model.dilation, model.padding, model.stride)
+    patches = nn.functional.unfold(
+        x, model.kernel_size, model.dilation, model.padding, model.stride
+    )
     patches = patches.unflatten(1, (x.shape[1], *model.kernel_size)).permute(0, 4, 2, 3, 1)
-    rows = [row.flip(2) if i % 2 and model.mode == "snake" else row for i, row in enumerate(patches.unbind(2))]
+    rows = [
+        row.flip(2) if i % 2 and model.mode == "snake" else row
+        for i, row in enumerate(patches.unbind(2))
+    ]
     outputs = einsum_of(model, torch.cat(rows, 2).flatten(0, 1).unbind(1))
     return outputs.unflatten(0, patches.shape[:2]).movedim(1, -1).reshape(model(x).shape)
 
@@ -60,7 +65,9 @@ def dense_head(head, x):
 def dense_rpn(model, x):
     for layer in model.layers:
         weights = getattr(layer, "head_weights", [1])
-        x = sum(weight * dense_head(head, x) for weight, head in zip(weights, layer.heads, strict=True))
+        x = sum(
+            weight * dense_head(head, x) for weight, head in zip(weights, layer.heads, strict=True)
+        )
     return x
 
 
@@ -70,7 +77,10 @@ class HandWired(tn.TensorNetwork):
     def __init__(self, n=6):
         super().__init__()
         names = ("input", "left", "right")
-        self.cores = [tn.randn((2, 3, 3), True, axes_names=names, name="core", network=self, std=0.6) for _ in range(n)]
+        self.cores = [
+            tn.randn((2, 3, 3), True, axes_names=names, name="core", network=self, std=0.6)
+            for _ in range(n)
+        ]
         self.start = tn.ones((3,), axes_names=("right",), name="start", network=self)
         self.out = tn.randn((3, 4), True, axes_names=("left", "output"), name="out", network=self)
         for a, b in zip([self.start, *self.cores], [*self.cores, self.out], strict=True):
@@ -92,11 +102,15 @@ class HandWired(tn.TensorNetwork):
 
 
 def _layer(**options):
-    return lambda: models.MPSLayer(11, out_dim=4, bond_dim=3, embedding=embeddings.Poly(2), **options)
+    return lambda: models.MPSLayer(
+        11, out_dim=4, bond_dim=3, embedding=embeddings.Poly(2), **options
+    )
 
 
 def _head(expansion=rpn.TaylorExpansion, reconciliation=rpn.LowRankReconciliation, **options):
-    return Case(lambda: rpn.RPNHead(5, 4, expansion(), reconciliation(), **options), (5,), dense_head)
+    return Case(
+        lambda: rpn.RPNHead(5, 4, expansion(), reconciliation(), **options), (5,), dense_head
+    )
 
 
 def _normalized_taylor():
@@ -104,13 +118,23 @@ def _normalized_taylor():
 
 
 def _fused_layer():
-    heads = [rpn.RPNHead(5, 4, rpn.ChebyshevExpansion(), remainder=rpn.LinearRemainder(True), channels=2) for _ in "ab"]
-    last = rpn.RPNHead(4, 4, remainder=rpn.IdentityRemainder(activation="tanh"), preprocess=["batch_norm", nn.PReLU()])
+    heads = [
+        rpn.RPNHead(5, 4, rpn.ChebyshevExpansion(), remainder=rpn.LinearRemainder(True), channels=2)
+        for _ in "ab"
+    ]
+    last = rpn.RPNHead(
+        4,
+        4,
+        remainder=rpn.IdentityRemainder(activation="tanh"),
+        preprocess=["batch_norm", nn.PReLU()],
+    )
     return rpn.RPN([rpn.RPNLayer(heads, "learned"), last])
 
 
 def _subclasses(base, *abstract):
-    kinds = [kind for kind in vars(rpn).values() if inspect.isclass(kind) and issubclass(kind, base)]
+    kinds = [
+        kind for kind in vars(rpn).values() if inspect.isclass(kind) and issubclass(kind, base)
+    ]
     return [kind for kind in kinds if kind not in (base, *abstract)]
 
 
@@ -120,8 +144,14 @@ MODELS = {
     "MPSLayer": Case(_layer(), (10,), network),
     "MPSLayer-ring": Case(_layer(boundary="pbc"), (10,), network),
     "MPSLayer-unpacked": Case(_layer(packed=False, out_position=0), (10,), network),
-    "MPSLayer-unit": Case(lambda: models.MPSLayer(9, None, 3, 3, embedding=embeddings.Unit(2)), (8,), network),
-    "MPS": Case(lambda: models.MPS(12, 2, 3, out_features=[1, 7], embedding=embeddings.AddOnes()), (10,), network),
+    "MPSLayer-unit": Case(
+        lambda: models.MPSLayer(9, None, 3, 3, embedding=embeddings.Unit(2)), (8,), network
+    ),
+    "MPS": Case(
+        lambda: models.MPS(12, 2, 3, out_features=[1, 7], embedding=embeddings.AddOnes()),
+        (10,),
+        network,
+    ),
     "UMPS": Case(lambda: models.UMPS(8, 3, 3, embedding=embeddings.Fourier(3)), (8,), network),
     "UMPSLayer": Case(lambda: models.UMPSLayer(9, 2, 4, 3), (8, 2), network),
     "MPO": Case(lambda: models.MPO(3, 2, [2, 3, 2], 3), (3, 2), network),
@@ -134,7 +164,9 @@ MODELS = {
     "BornMachine": Case(lambda: models.BornMachine(8, 2, 3), (8,), born, integers=True),
     "ConvMPS": Case(lambda: models.ConvMPS(2, 3, 2, padding=1, stride=2), IMAGE, sliding),
     "ConvUMPS": Case(lambda: models.ConvUMPS(2, 3, 2, dilation=2), IMAGE, sliding),
-    "ConvMPSLayer": Case(lambda: models.ConvMPSLayer(2, 3, 3, 3, out_position=4, mode="snake"), IMAGE, sliding),
+    "ConvMPSLayer": Case(
+        lambda: models.ConvMPSLayer(2, 3, 3, 3, out_position=4, mode="snake"), IMAGE, sliding
+    ),
     "ConvUMPSLayer": Case(lambda: models.ConvUMPSLayer(2, 3, 3, (2, 3)), IMAGE, sliding),
     "ConvTree": Case(lambda: models.ConvTree([2, 1], [[2, 2, 3], [3, 3, 4]], 2), IMAGE, sliding),
     "ConvUTree": Case(lambda: models.ConvUTree([2, 1], [2, 2, 2], 2), IMAGE, sliding),
@@ -148,8 +180,12 @@ MODELS = {
     "kernel_machine": Case(lambda: rpn.kernel_machine(5, 3), (5,), dense_rpn),
 }
 COMPOSITIONS = {
-    rpn.ExtendedExpansion: lambda: rpn.ExtendedExpansion([rpn.TaylorExpansion(), rpn.HermiteExpansion()]),
-    rpn.NestedExpansion: lambda: rpn.NestedExpansion([rpn.TrigonometricExpansion(), rpn.TaylorExpansion()]),
+    rpn.ExtendedExpansion: lambda: rpn.ExtendedExpansion(
+        [rpn.TaylorExpansion(), rpn.HermiteExpansion()]
+    ),
+    rpn.NestedExpansion: lambda: rpn.NestedExpansion(
+        [rpn.TrigonometricExpansion(), rpn.TaylorExpansion()]
+    ),
     rpn.LinearExpansion: lambda: rpn.LinearExpansion(2.0, torch.randn(5, 3)),
 }
 EXPANSIONS = {

@@ -137,12 +137,20 @@ def test_torch_func_and_double_backward_work(model, case, like, tolerance):
 
     assert_near(func.functional_call(model, doubled, x), other(x), tolerance)
     assert_near(func.vmap(model)(x[:, None])[:, 0], model(x), tolerance)
-    first = torch.autograd.grad(model(x).square().sum(), list(parameters.values()), create_graph=True)
-    second = torch.autograd.grad(sum(map(torch.sum, first)), list(parameters.values()), materialize_grads=True)
+    first = torch.autograd.grad(
+        model(x).square().sum(), list(parameters.values()), create_graph=True
+    )
+    second = torch.autograd.grad(
+        sum(map(torch.sum, first)), list(parameters.values()), materialize_grads=True
+    )
     values = {name: value.detach() for name, value in parameters.items()}
     ones = {name: torch.ones_like(value) for name, value in values.items()}
-    for actual, expected in zip(func.jvp(func.grad(loss), (values,), (ones,)), (first, second), strict=True):
-        flat = [torch.cat([t.flatten() for t in tensors]) for tensors in (actual.values(), expected)]
+    for actual, expected in zip(
+        func.jvp(func.grad(loss), (values,), (ones,)), (first, second), strict=True
+    ):
+        flat = [
+            torch.cat([t.flatten() for t in tensors]) for tensors in (actual.values(), expected)
+        ]
         assert_near(*flat, 10 * tolerance)
 
 

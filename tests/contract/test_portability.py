@@ -57,5 +57,7 @@ def test_factorizations_leave_apples_device():
             return self.as_subclass(torch.Tensor)
 
     seen = []
-    splitting._factorize(lambda matrix: seen.append(type(matrix)) or [], torch.eye(3).as_subclass(OnApple))
+    splitting._factorize(
+        lambda matrix: seen.append(type(matrix)) or [], torch.eye(3).as_subclass(OnApple)
+    )
     assert seen == [torch.Tensor]

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -103,10 +104,10 @@ def test_ragged_stacks_contract_like_their_members():
 
 def test_einsum_checks_its_letters_and_takes_more_than_52():
     nodes = [node((2, 2), "left right") for _ in range(100)]
-    for a, b in zip(nodes, nodes[1:], strict=False):
+    for a, b in itertools.pairwise(nodes):
         a["right"] ^ b["left"]
     letters = [chr(0x400 + i) for i in range(101)]
-    terms = ",".join(a + b for a, b in zip(letters, letters[1:], strict=False))
+    terms = ",".join(a + b for a, b in itertools.pairwise(letters))
     result = tn.einsum(f"{terms}->{letters[0]}{letters[-1]}", *nodes)
     assert_near(result.tensor, torch.linalg.multi_dot([it.tensor for it in nodes]))
     with pytest.raises(ValueError, match="two ends of one bond"):

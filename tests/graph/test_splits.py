@@ -27,7 +27,10 @@ def test_the_halves_contract_to_the_whole(dtype, mode, side, device):
 @pytest.mark.parametrize(
     ("rule", "kept"),
     [
-        *[({"cum_percentage": c}, k) for c, k in [(0.5, 1), (0.51, 2), (0.75, 2), (0.76, 3), (1, 4)]],
+        *[
+            ({"cum_percentage": c}, k)
+            for c, k in [(0.5, 1), (0.51, 2), (0.75, 2), (0.76, 3), (1, 4)]
+        ],
         *[({"cutoff": c}, k) for c, k in [(1, 4), (1.01, 2), (2, 2), (9, 1)]],
         ({"rank": 3, "cutoff": 0.5}, 3),
     ],
@@ -39,7 +42,16 @@ def test_truncation_rules(rule, kept):
         assert Truncation(**rule).n_kept(spectrum * 2.0**-60) == kept
 
 
-@pytest.mark.parametrize("rule", [{"rank": 0}, {"cum_percentage": 1.5}, {"cutoff": -1}, {"mode": "qr", "rank": 2}, {"mode": "lu"}])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"rank": 0},
+        {"cum_percentage": 1.5},
+        {"cutoff": -1},
+        {"mode": "qr", "rank": 2},
+        {"mode": "lu"},
+    ],
+)
 def test_rules_that_make_no_sense_are_refused(rule):
     with pytest.raises(ValueError, match=next(iter(rule))):
         tn.split(tn.ones((2, 2)), [0], [1], **rule)

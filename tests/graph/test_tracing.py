@@ -66,7 +66,10 @@ class Random(tn.TensorNetwork):
 @given(st.integers(0, 10**6), st.sampled_from([torch.float64, torch.float64, torch.complex128]))
 def test_random_networks_agree_traced_eagerly_and_densely(seed, dtype):
     net = Random(np.random.default_rng(seed), dtype)
-    data = [torch.randn(3, it.size(1), dtype=dtype, requires_grad=True) for it in net.data_nodes.values()]
+    data = [
+        torch.randn(3, it.size(1), dtype=dtype, requires_grad=True)
+        for it in net.data_nodes.values()
+    ]
     expected, traced = einsum_of(net, data), net(data)
     net.add_data(data)
     assert_near(net.contract().tensor, expected)
@@ -97,7 +100,9 @@ def test_options_attributes_and_modes_are_never_replayed_stale():
     net = Custom(lambda net, y, shift=0: y * net.factor + shift + net.training)
     for factor, shift, training in [(1, 0, True), (1, 5, True), (3, 5, True), (3, 5, False)]:
         net.factor = factor
-        assert_near(net.train(training)(X, shift=shift), net.plain(X) * factor + shift + training, 1e-6)
+        assert_near(
+            net.train(training)(X, shift=shift), net.plain(X) * factor + shift + training, 1e-6
+        )
 
 
 def test_tensors_from_outside_the_graph_are_never_frozen():
@@ -110,7 +115,14 @@ def test_tensors_from_outside_the_graph_are_never_frozen():
         assert torch.autograd.grad(output.sum(), net.gain)[0] != 0
 
 
-@pytest.mark.parametrize("then", [lambda net, y: y / y.norm(), lambda net, y: y * net.weight.tensor[0], lambda net, y: tn.permute_(net.weight, [1, 0])])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda net, y: y / y.norm(),
+        lambda net, y: y * net.weight.tensor[0],
+        lambda net, y: tn.permute_(net.weight, [1, 0]),
+    ],
+)
 def test_reading_or_changing_values_while_tracing_raises(then):
     with pytest.raises(tn.TraceError, match="traced contract"):
         Custom(then)(X)
@@ -155,7 +167,9 @@ def test_a_batch_over_the_memory_budget_runs_in_parts():
     model.memory_budget = 4000
     output = model(x)
     assert_near(output, expected, 1e-6)
-    assert_near(*[torch.autograd.grad(y.sum(), model.weights_0)[0] for y in (output, expected)], 1e-5)
+    assert_near(
+        *[torch.autograd.grad(y.sum(), model.weights_0)[0] for y in (output, expected)], 1e-5
+    )
 
 
 def test_an_impossible_contraction_is_refused_before_it_allocates():

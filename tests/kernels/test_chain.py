@@ -21,14 +21,31 @@ def random_layout(random, most_bond=20, most_sites=12, rings=True):
         sites = []
         for i in range(len(bonds) - 1):
             is_boundary = i == 0 and bonds[0] == 1 and len(bonds) > 2 and random.random() < 0.5
-            phys, weight = 1 if is_boundary else int(random.choice([1, 2, 3, 3, 19])), int(random.integers(len(sizes)))
-            sites.append(Site(weight, sizes[weight], NO_FEATURE if is_boundary else len(dims), bonds[i], phys, bonds[i + 1]))
+            phys = 1 if is_boundary else int(random.choice([1, 2, 3, 3, 19]))
+            weight = int(random.integers(len(sizes)))
+            sites.append(
+                Site(
+                    weight,
+                    sizes[weight],
+                    NO_FEATURE if is_boundary else len(dims),
+                    bonds[i],
+                    phys,
+                    bonds[i + 1],
+                )
+            )
             sizes[weight] += sites[-1].numel + int(random.choice([0, 0, 5]))
             dims += [] if is_boundary else [phys]
         arms.append(Arm(tuple(sites), bool(random.integers(2))))
     order = random.permutation(len(dims)) if random.random() < 0.3 else np.arange(len(dims))
-    columns = dict(zip(order.tolist(), np.cumsum([0, *np.array(dims)[order]]).tolist(), strict=False))
-    placed = [arm._replace(sites=tuple(s._replace(column=columns.get(s.column, NO_FEATURE)) for s in arm.sites)) for arm in arms]
+    columns = dict(
+        zip(order.tolist(), np.cumsum([0, *np.array(dims)[order]]).tolist(), strict=False)
+    )
+    placed = [
+        arm._replace(
+            sites=tuple(s._replace(column=columns.get(s.column, NO_FEATURE)) for s in arm.sites)
+        )
+        for arm in arms
+    ]
     return ChainLayout(tuple(placed), tuple(size + 1 for size in sizes), sum(dims))
 
 
@@ -38,8 +55,14 @@ def reference(layout, x, weights):
         product = torch.eye(arm.rows, dtype=x.dtype).expand(len(x), -1, -1)
         for weight, offset, column, n_in, phys, n_out in arm.sites:
             flat = weights[weight][offset : offset + n_in * phys * n_out]
-            core = flat.view(n_out, phys, n_in).permute(2, 1, 0) if arm.mirrored else flat.view(n_in, phys, n_out)
-            features = x.new_ones(len(x), 1) if column == NO_FEATURE else x[:, column : column + phys]
+            core = (
+                flat.view(n_out, phys, n_in).permute(2, 1, 0)
+                if arm.mirrored
+                else flat.view(n_in, phys, n_out)
+            )
+            features = (
+                x.new_ones(len(x), 1) if column == NO_FEATURE else x[:, column : column + phys]
+            )
             product = product @ torch.einsum("bi,lir->blr", features, core)
         products.append(product.flatten(1))
     return torch.cat(products, 1)
@@ -49,7 +72,10 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     layout = random_layout(np.random.default_rng(seed), **limits)
     torch.manual_seed(seed)
     shapes = [(batch, layout.n_columns), *layout.sizes]
-    exact = [torch.randn(shape, dtype=torch.promote_types(dtype, torch.float64), requires_grad=True) for shape in shapes]
+    exact = [
+        torch.randn(shape, dtype=torch.promote_types(dtype, torch.float64), requires_grad=True)
+        for shape in shapes
+    ]
     x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
     ends, exponents, saved = backend.forward(layout, x, weights, True)
     widths = torch.tensor([arm.width for arm in layout.arms for _ in range(arm.rows)])
@@ -63,7 +89,9 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     wanted = torch.autograd.grad(expected, exact, probe.to(expected), materialize_grads=True)
     for grad, reference_grad in zip(grads, wanted, strict=True):
         assert_near(grad, reference_grad, tolerance)
-    assert_near(backend.backward(layout, x, weights, saved, probe, True, False)[0], wanted[0], tolerance)
+    assert_near(
+        backend.backward(layout, x, weights, saved, probe, True, False)[0], wanted[0], tolerance
+    )
 
 
 SEEDS, BATCHES = st.integers(0, 10**6), st.sampled_from([1, 7, 16, 33, 64, 130, 300])
@@ -94,7 +122,9 @@ def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
     monkeypatch.setattr(chain, "backend_for", lambda *_: backend)
     sites = tuple(Site(0, 4 * i, i, 2, 1, 2) for i in range(200))
     layout = ChainLayout((Arm((Site(0, 800, NO_FEATURE, 1, 1, 2), *sites), False),), (802,), 200)
-    weights = torch.cat([torch.eye(2).flatten().repeat(200), torch.tensor([1.0, -3.0])]).requires_grad_()
+    weights = torch.cat(
+        [torch.eye(2).flatten().repeat(200), torch.tensor([1.0, -3.0])]
+    ).requires_grad_()
     x = torch.tensor([2.0**40] * 100 + [2.0**-40] * 100).repeat(batch, 1)
     x[1], x[2, 150] = x[1].flip(0), 0
     mantissa, exponent = chain.sweep(layout, 1, x, weights)

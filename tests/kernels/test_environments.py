@@ -25,9 +25,15 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 @pytest.mark.parametrize("target", ["haswell", "generic"])
 def test_kernels_stay_in_bounds_on_other_processors(target, tmp_path):
-    if target == "haswell" and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
+    if target == "haswell" and (
+        platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"
+    ):
         pytest.skip("needs AVX2")
-    settings = {"NUMBA_CPU_NAME": target, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    settings = {
+        "NUMBA_CPU_NAME": target,
+        "NUMBA_CPU_FEATURES": "",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
     run_python(PROPERTIES, NUMBA_BOUNDSCHECK="1", **settings)
 
 
@@ -90,9 +96,18 @@ def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
     from tnlib.kernels.chain import gpu_kernels
 
     kernel = getattr(gpu_kernels, name)
-    constants = {arg: {"BLOCK": 16, "BOND": 16}.get(arg, True) for arg in kernel.arg_names if arg.isupper()}
-    kinds = {"sites": "*i64", "arms": "*i64", "batch": "i32", **dict.fromkeys(constants, "constexpr")}
-    signature = {arg: kinds.get(arg, "i32" if arg.startswith("n_") else "*fp32") for arg in kernel.arg_names}
+    constants = {
+        arg: {"BLOCK": 16, "BOND": 16}.get(arg, True) for arg in kernel.arg_names if arg.isupper()
+    }
+    kinds = {
+        "sites": "*i64",
+        "arms": "*i64",
+        "batch": "i32",
+        **dict.fromkeys(constants, "constexpr"),
+    }
+    signature = {
+        arg: kinds.get(arg, "i32" if arg.startswith("n_") else "*fp32") for arg in kernel.arg_names
+    }
     source = triton.compiler.ASTSource(kernel, signature, constants)
     assembly = triton.compile(source, GPUTarget("cuda", architecture, 32)).asm
     assert assembly["cubin"]
@@ -105,4 +120,12 @@ def test_the_triton_kernel_matches_the_reference_on_a_gpu(seed, monkeypatch):
     from tnlib.kernels.chain import gpu
 
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    check_backend(gpu, seed, [1, 64, 300][seed % 3], torch.float32, "cuda", most_bond=20 + 9 * seed, rings=False)
+    check_backend(
+        gpu,
+        seed,
+        [1, 64, 300][seed % 3],
+        torch.float32,
+        "cuda",
+        most_bond=20 + 9 * seed,
+        rings=False,
+    )

@@ -14,7 +14,9 @@ def reference(plan, u, x, weights):
     for copy in range(plan.copies):
         before = copy * features.shape[1] % plan.length
         after = plan.n_segments * plan.length - before - features.shape[1]
-        segments = torch.nn.functional.pad(features, (before, after)).unflatten(1, (-1, plan.length))
+        segments = torch.nn.functional.pad(features, (before, after)).unflatten(
+            1, (-1, plan.length)
+        )
         copies.append(torch.einsum("bsl,rl->srb", segments, weights))
     return torch.cat(copies)
 
@@ -29,7 +31,9 @@ def check_regroup(n_rows, width, length, rank, batch):
     for function in (regroup.regroup, regroup._portable):
         output = function(plan, (rank,), *inputs)
         assert_near(output, expected)
-        for grad, reference_grad in zip(torch.autograd.grad(output, inputs, probe), wanted, strict=True):
+        for grad, reference_grad in zip(
+            torch.autograd.grad(output, inputs, probe), wanted, strict=True
+        ):
             assert_near(grad, reference_grad)
 
 

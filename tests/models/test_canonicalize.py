@@ -10,7 +10,10 @@ def random_state(n=6, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-@pytest.mark.parametrize("options", [{}, {"mode": "svdr"}, {"mode": "qr"}, {"orthogonalize": True}, {"renormalize": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mode": "svdr"}, {"mode": "qr"}, {"orthogonalize": True}, {"renormalize": True}],
+)
 @pytest.mark.parametrize("oc", [0, 2, 4, None])
 @pytest.mark.parametrize("boundary", ["obc", "pbc"])
 def test_the_state_stays_and_the_cores_become_isometries(boundary, oc, options, dtype):
@@ -25,17 +28,29 @@ def test_the_state_stays_and_the_cores_become_isometries(boundary, oc, options, 
         matrix = core.flatten(0, 1) if site < center else core.flatten(1).mH
         gram = matrix.mH @ matrix
         if site != center:
-            assert_near(gram / (gram[0, 0] if "renormalize" in options else 1), torch.eye(len(gram)))
+            assert_near(
+                gram / (gram[0, 0] if "renormalize" in options else 1), torch.eye(len(gram))
+            )
 
 
-@pytest.mark.parametrize("build", [random_state, lambda: random_state(boundary="pbc"), lambda: MPO(4, 2, 2, 4), lambda: Tree([4, 2, 1], [[3, 3, 4], [4, 4, 4], [4, 4, 3]])])
+@pytest.mark.parametrize(
+    "build",
+    [
+        random_state,
+        lambda: random_state(boundary="pbc"),
+        lambda: MPO(4, 2, 2, 4),
+        lambda: Tree([4, 2, 1], [[3, 3, 4], [4, 4, 4], [4, 4, 3]]),
+    ],
+)
 def test_truncating_frees_parameters_and_reports_the_true_error(build):
     model = build().double()
     before, size = einsum_of(model).detach(), count(model)
     report = model.canonicalize(rank=2)
     assert (report.parameters_before, report.parameters) == (size, count(model))
     assert count(model) < size
-    assert report.relative_error == pytest.approx(((einsum_of(model) - before).norm() / before.norm()).item(), 1e-6)
+    assert report.relative_error == pytest.approx(
+        ((einsum_of(model) - before).norm() / before.norm()).item(), 1e-6
+    )
 
 
 def test_orthogonalizing_first_removes_the_dependence_on_the_gauge():

@@ -13,8 +13,22 @@ X = torch.tensor([[0.0, 0.3, 1.0]], dtype=torch.float64)
     [
         (embeddings.Poly(3), lambda x, k: x**k),
         (embeddings.AddOnes(), lambda x, k: x**k),
-        (embeddings.Unit(4), lambda x, k: math.comb(3, k) ** 0.5 * math.cos(x * math.pi / 2) ** (3 - k) * math.sin(x * math.pi / 2) ** k),
-        (embeddings.Fourier(4), lambda x, k: 2**0.5 * (math.cos if k % 2 else math.sin)(2 * math.pi * x * ((k + 1) // 2)) if k else 1),
+        (
+            embeddings.Unit(4),
+            lambda x, k: (
+                math.comb(3, k) ** 0.5
+                * math.cos(x * math.pi / 2) ** (3 - k)
+                * math.sin(x * math.pi / 2) ** k
+            ),
+        ),
+        (
+            embeddings.Fourier(4),
+            lambda x, k: (
+                2**0.5 * (math.cos if k % 2 else math.sin)(2 * math.pi * x * ((k + 1) // 2))
+                if k
+                else 1
+            ),
+        ),
         (embeddings.Basis(4), lambda x, k: min(int(4 * x), 3) == k),
     ],
 )
@@ -31,6 +45,10 @@ def test_the_new_axis_goes_where_it_is_asked():
 
 
 def test_values_out_of_range_are_refused():
-    for call in (lambda: embeddings.discretize(X * 255, 1), lambda: embeddings.Basis(2)(X - 1), lambda: embeddings.basis(torch.tensor([2]))):
+    for call in (
+        lambda: embeddings.discretize(X * 255, 1),
+        lambda: embeddings.Basis(2)(X - 1),
+        lambda: embeddings.basis(torch.tensor([2])),
+    ):
         with pytest.raises(ValueError, match="takes values in"):
             call()

@@ -20,7 +20,18 @@ def sparse_images(n=8):
     return torch.rand(n, 784) * (torch.rand(n, 784) < 0.2)
 
 
-@pytest.mark.parametrize("embedding", [Poly(2), Unit(2), Unit(3), Unit(4), Basis(3), Fourier(3), lambda x: torch.stack([x, 1 - x], -1)])
+@pytest.mark.parametrize(
+    "embedding",
+    [
+        Poly(2),
+        Unit(2),
+        Unit(3),
+        Unit(4),
+        Basis(3),
+        Fourier(3),
+        lambda x: torch.stack([x, 1 - x], -1),
+    ],
+)
 def test_the_default_start_gives_outputs_near_one_for_every_embedding(embedding):
     model = MPSLayer(785, out_dim=10, bond_dim=10, embedding=embedding)
     output = model(torch.stack([torch.zeros(784), torch.ones(784), torch.rand(784)]))
@@ -30,7 +41,9 @@ def test_the_default_start_gives_outputs_near_one_for_every_embedding(embedding)
 @pytest.mark.parametrize("embedding", [Poly(2), Unit(3), Basis(3)])
 @pytest.mark.parametrize("method", [None, "rand", "randn", "randn_eye", "canonical", "unit"])
 def test_every_start_trains_at_784_sites(method, embedding):
-    model = long_layer(init_method=method, embedding=embedding, renormalize=method is not None, packed=True)
+    model = long_layer(
+        init_method=method, embedding=embedding, renormalize=method is not None, packed=True
+    )
     x, y, losses = sparse_images(), torch.arange(8), []
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     for _ in range(30):
@@ -43,9 +56,13 @@ def test_every_start_trains_at_784_sites(method, embedding):
 
 
 def test_sizes_may_differ_from_site_to_site():
-    model = MPSLayer(7, [2, 3, 4, 2, 3, 4], 5, [1, 2, 3, 4, 3, 2], out_position=1, init_method="randn", **F64)
+    model = MPSLayer(
+        7, [2, 3, 4, 2, 3, 4], 5, [1, 2, 3, 4, 3, 2], out_position=1, init_method="randn", **F64
+    )
     data = [torch.rand(4, size, **F64) for size in model.in_dim]
-    assert_near(model(data), torch.einsum("aobcdef,na,nb,nc,nd,ne,nf->no", dense_state(model), *data))
+    assert_near(
+        model(data), torch.einsum("aobcdef,na,nb,nc,nd,ne,nf->no", dense_state(model), *data)
+    )
     with pytest.raises(tn.ShapeError, match="batches of 1 and of 4"):
         model([data[0][:1], *data[1:]])
 
@@ -89,7 +106,11 @@ def test_a_long_model_survives_copying_pickling_and_a_new_process(tmp_path):
     model, x = long_layer(embedding=Poly(2), std=1e-3), sparse_images()
     model.trace(x[:1])
     model(x).sum().backward()
-    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.parameterize(False)):
+    for other in (
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+        model.parameterize(False),
+    ):
         assert_near(other(x), model(x), 1e-6)
     torch.save([model, x, model(x).detach()], tmp_path / "all.pt")
     code = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert torch.allclose(m(x), y)"
@@ -112,7 +133,11 @@ def test_the_compiled_graph_is_whole_and_does_not_grow_with_the_chain():
         torch.compiler.reset()
         model, x = MPSLayer(n + 1, 3, 10, 10, embedding=Poly(2)), torch.rand(4, n)
         model.trace(x)
-        compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph)
+        compiled = torch.compile(
+            model,
+            fullgraph=True,
+            backend=lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph,
+        )
         assert_near(compiled(x), model(x), 1e-5)
     assert sizes[0] == sizes[1]
 
@@ -128,7 +153,8 @@ def test_an_untraced_model_compiles_and_follows_pruning():
 
 
 def test_a_complex_model_keeps_its_dtype(device):
-    model, x = MPSLayer(10, 2, 3, 4, init_method="randn", dtype=torch.complex64), torch.rand(3, 9, 2)
+    model = MPSLayer(10, 2, 3, 4, init_method="randn", dtype=torch.complex64)
+    x = torch.rand(3, 9, 2)
     parent = torch.nn.Sequential(model.copy()).to(device)
     assert {parameter.dtype for parameter in parent.parameters()} == {torch.complex64}
     assert_near(parent(x.to(device)), model(x), 1e-4)
@@ -154,14 +180,17 @@ def test_large_models_are_sharded_and_load_across_packings(monkeypatch):
     for other in (model, loose, packed):
         other(x).sum().backward()
         assert_near(other(x), model(x))
-        assert all(torch.allclose(a.grad, b.grad) for a, b in zip(other.mats_env, model.mats_env, strict=True))
+        assert all(
+            torch.allclose(a.grad, b.grad)
+            for a, b in zip(other.mats_env, model.mats_env, strict=True)
+        )
 
 
 @pytest.mark.parametrize("other", [(11, 2, 3, 4), (10, 3, 3, 4), (10, 2, 5, 2)])
 def test_a_state_dict_of_another_architecture_changes_nothing(other):
     model = MPSLayer(10, 2, 3, 4)
     before = snapshot(model)
-    with pytest.raises(RuntimeError, match="expected|needs size"):
+    with pytest.raises(RuntimeError, match=r"expected|needs size"):
         model.load_state_dict(MPSLayer(*other).state_dict())
     assert_unchanged(model, before)
 

@@ -11,7 +11,9 @@ from tnlib.models import MPO, MPS, PEPS, BornMachine, MPOLinear, MPSData, MPSLay
 F64 = {"dtype": torch.float64}
 
 
-@pytest.fixture(params=[("obc", torch.float64), ("obc", torch.complex128), ("pbc", torch.complex128)])
+@pytest.fixture(
+    params=[("obc", torch.float64), ("obc", torch.complex128), ("pbc", torch.complex128)]
+)
 def build(request):
     boundary, dtype = request.param
     return lambda **options: MPS(6, 2, 3, boundary, init_method="randn", dtype=dtype, **options)
@@ -44,7 +46,10 @@ def test_marginals_and_operators_on_the_outputs(build):
     assert_near(model(x, marginalize_output=True, embedding_matrices=matrix), between)
     applied = torch.einsum("aij,ikjl->akl", y, dense)
     assert_near(model(x, mpo=operator), applied)
-    assert_near(model(x, marginalize_output=True, mpo=operator), torch.einsum("akl,bkl->ab", applied, y.conj()))
+    assert_near(
+        model(x, marginalize_output=True, mpo=operator),
+        torch.einsum("akl,bkl->ab", applied, y.conj()),
+    )
 
 
 def test_inputs_can_be_reordered_and_made_outputs():
@@ -81,7 +86,8 @@ def test_samples_follow_the_exact_probabilities(dtype):
     assert_near(exact, (dense_state(machine) / machine.norm()).abs().square().flatten(), 1e-4)
     found = torch.bincount(machine.sample(40_000) @ codes, minlength=81) / 40_000
     assert (found - exact).abs().sum() < 0.05
-    known, x = torch.tensor([False, True, False, True]), torch.tensor([9, 2, 9, 0]).expand(40_000, 4)
+    known = torch.tensor([False, True, False, True])
+    x = torch.tensor([9, 2, 9, 0]).expand(40_000, 4)
     given = exact * (states[:, known] == x[0, known]).all(1)
     found = torch.bincount(machine.inpaint(x, known) @ codes, minlength=81) / 40_000
     assert (found - given / given.sum()).abs().sum() < 0.03
@@ -138,10 +144,21 @@ def test_any_linear_layer_converts_exactly(sizes, n_cores):
 def test_sketching_recovers_a_planted_model(position):
     embedding = tn.embeddings.Unit(2)
     options = {"init_method": "randn", "embedding": embedding, **F64}
-    target = MPS(6, 2, 3, **options) if position is None else MPSLayer(7, 2, 4, 3, position, **options)
+    target = (
+        MPS(6, 2, 3, **options) if position is None else MPSLayer(7, 2, 4, 3, position, **options)
+    )
     domain = [torch.tensor([0.1 * i, 0.9], **F64) for i in range(6)]
     samples, x = torch.rand(30, 6, **F64), torch.rand(50, 6, **F64)
-    cores, info = tt_rss(target, embedding, samples, domain=domain, out_position=position, rank=5, verbose=False, return_info=True)
+    cores, info = tt_rss(
+        target,
+        embedding,
+        samples,
+        domain=domain,
+        out_position=position,
+        rank=5,
+        verbose=False,
+        return_info=True,
+    )
     found = MPS(tensors=cores, out_features=target.out_features, embedding=embedding)
     assert_near(found(x), target(x), 1e-6)
     assert max(found.bond_dim) == 3

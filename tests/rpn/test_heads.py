@@ -24,7 +24,13 @@ def outer(a, b):
 
 def tensor_train(f):
     first, last, out = f["core_0"][0], f["core_1"], f["out"]
-    return torch.cat([torch.einsum("r,rjs,sn->nj", first[0], last, out), torch.einsum("ir,rjs,sn->nij", first[1:], last, out).flatten(1)], 1)
+    return torch.cat(
+        [
+            torch.einsum("r,rjs,sn->nj", first[0], last, out),
+            torch.einsum("ir,rjs,sn->nij", first[1:], last, out).flatten(1),
+        ],
+        1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,15 +42,30 @@ def tensor_train(f):
         (rpn.MaskingReconciliation(), lambda f: f["W"] * f["mask"]),
         (rpn.LowRankReconciliation(), lambda f: f["A"] @ f["B"]),
         (rpn.DuplicatedPaddingReconciliation(2, 4), lambda f: f["B"].repeat(2, 4)),
-        (rpn.DuplicatedPaddingReconciliation(2, 4, layout="outer"), lambda f: f["B"].flatten().repeat(8).view(6, 20)),
+        (
+            rpn.DuplicatedPaddingReconciliation(2, 4, layout="outer"),
+            lambda f: f["B"].flatten().repeat(8).view(6, 20),
+        ),
         (rpn.HMReconciliation(2, 5), lambda f: outer(f["A"], f["B"])),
         (rpn.HMReconciliation(2, 5, layout="kronecker"), lambda f: torch.kron(f["A"], f["B"])),
         (rpn.LPHMReconciliation(3, 4), lambda f: outer(f["A"], f["S"] @ f["T"])),
         (rpn.DualLPHMReconciliation(), lambda f: outer(f["P"] @ f["Q"], f["S"] @ f["T"])),
-        (rpn.DualLPHMReconciliation(layout="kronecker"), lambda f: torch.kron(f["P"] @ f["Q"], f["S"] @ f["T"])),
-        (rpn.HypernetReconciliation(3, 7), lambda f: torch.tensordot((f["w"] @ f["first"] + f["bias"]).sigmoid(), f["second"], 1)),
-        (rpn.RandomMatrixAdaptionReconciliation(), lambda f: f["rows"] * f["A"] @ f["ranks"].diag() @ f["B"]),
-        (rpn.RandomMatrixHypernetReconciliation(), lambda f: torch.tensordot((f["w"] @ f["P"] @ f["Q"]).sigmoid() @ f["S"], f["T"], 1)),
+        (
+            rpn.DualLPHMReconciliation(layout="kronecker"),
+            lambda f: torch.kron(f["P"] @ f["Q"], f["S"] @ f["T"]),
+        ),
+        (
+            rpn.HypernetReconciliation(3, 7),
+            lambda f: torch.tensordot((f["w"] @ f["first"] + f["bias"]).sigmoid(), f["second"], 1),
+        ),
+        (
+            rpn.RandomMatrixAdaptionReconciliation(),
+            lambda f: f["rows"] * f["A"] @ f["ranks"].diag() @ f["B"],
+        ),
+        (
+            rpn.RandomMatrixHypernetReconciliation(),
+            lambda f: torch.tensordot((f["w"] @ f["P"] @ f["Q"]).sigmoid() @ f["S"], f["T"], 1),
+        ),
         (rpn.TensorTrainReconciliation(3), tensor_train),
     ],
     ids=lambda it: type(it).__name__,
@@ -62,21 +83,35 @@ def divisors(n):
 @settings(max_examples=80)
 @given(st.data())
 def test_every_way_to_contract_gives_the_dense_result(data):
-    m, n, d = data.draw(st.integers(1, 7)), data.draw(st.sampled_from([1, 4, 6, 12])), data.draw(st.integers(2, 3))
+    m = data.draw(st.integers(1, 7))
+    n = data.draw(st.sampled_from([1, 4, 6, 12]))
+    d = data.draw(st.integers(2, 3))
     expansion = rpn.TaylorExpansion(d, postprocess=data.draw(st.sampled_from([None, "layer_norm"])))
-    kind = data.draw(st.sampled_from([rpn.HMReconciliation, rpn.LPHMReconciliation, rpn.DualLPHMReconciliation]))
+    kind = data.draw(
+        st.sampled_from([rpn.HMReconciliation, rpn.LPHMReconciliation, rpn.DualLPHMReconciliation])
+    )
     sizes = data.draw(divisors(n)), data.draw(divisors(expansion.output_dim(m)))
-    head = rpn.RPNHead(m, n, expansion, kind(*sizes, layout=data.draw(st.sampled_from(["outer", "kronecker"]))), **F64)
+    head = rpn.RPNHead(
+        m,
+        n,
+        expansion,
+        kind(*sizes, layout=data.draw(st.sampled_from(["outer", "kronecker"]))),
+        **F64,
+    )
     x = torch.randn(3, m, requires_grad=True, **F64)
     expected, ways = dense_head(head, x), factorized._ways
     wanted = torch.autograd.grad(expected.square().sum(), [x, head.weights_0])
     for number in range(5):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(factorized, "_ways", lambda *args, k=number: list(ways(*args))[: k + 1][-1:])
+            patch.setattr(
+                factorized, "_ways", lambda *args, k=number: list(ways(*args))[: k + 1][-1:]
+            )
             make_plan.cache_clear(), head.reset()
             output = head(x)
         assert_near(output, expected, 1e-7)
-        for grad, reference in zip(torch.autograd.grad(output.square().sum(), [x, head.weights_0]), wanted, strict=True):
+        for grad, reference in zip(
+            torch.autograd.grad(output.square().sum(), [x, head.weights_0]), wanted, strict=True
+        ):
             assert_near(grad, reference, 1e-6)
     make_plan.cache_clear()
 
@@ -99,33 +134,49 @@ def test_order_three_is_cheap_with_a_tensor_train_and_refused_where_it_cannot_be
     with pytest.raises(MemoryError, match=r"124 GB.*TensorTrainReconciliation"):
         rpn.RPNHead(784, 64, expansion)
     with pytest.raises(MemoryError, match=r"1\.93 GB.*layer_norm"):
-        rpn.RPNHead(784, 64, rpn.TaylorExpansion(3, postprocess="tanh"), rpn.DualLPHMReconciliation())
+        rpn.RPNHead(
+            784, 64, rpn.TaylorExpansion(3, postprocess="tanh"), rpn.DualLPHMReconciliation()
+        )
 
 
 def test_features_that_must_be_formed_are_formed_in_parts():
-    head = rpn.RPNHead(20, 4, rpn.TaylorExpansion(postprocess="tanh"), rpn.LowRankReconciliation(), memory_budget=10_000, **F64)
+    head = rpn.RPNHead(
+        20,
+        4,
+        rpn.TaylorExpansion(postprocess="tanh"),
+        rpn.LowRankReconciliation(),
+        memory_budget=10_000,
+        **F64,
+    )
     x, sizes = torch.randn(10, 20, **F64), []
     head.expansion.register_forward_hook(lambda module, given, output: sizes.append(output.nbytes))
     output = head(x)
     assert max(sizes) <= 10_000
     head.memory_budget = 10**6
-    assert_near(*[torch.autograd.grad(y.sum(), head.weights_0)[0] for y in (output, dense_head(head, x))])
+    assert_near(
+        *[torch.autograd.grad(y.sum(), head.weights_0)[0] for y in (output, dense_head(head, x))]
+    )
 
 
 def test_layer_norm_is_accurate_on_nearly_constant_input():
-    head = rpn.RPNHead(64, 8, rpn.TaylorExpansion(postprocess="layer_norm"), rpn.DualLPHMReconciliation())
+    head = rpn.RPNHead(
+        64, 8, rpn.TaylorExpansion(postprocess="layer_norm"), rpn.DualLPHMReconciliation()
+    )
     x = 1 + 0.01 * torch.randn(4, 64)
     assert_near(head(x), dense_head(head.copy().double(), x.double()), 1e-3)
 
 
 def test_leading_dimensions_work_as_in_linear():
-    head, x = rpn.RPNHead(5, 3, rpn.TaylorExpansion(), preprocess="batch_norm").eval(), torch.randn(2, 4, 5)
+    head = rpn.RPNHead(5, 3, rpn.TaylorExpansion(), preprocess="batch_norm").eval()
+    x = torch.randn(2, 4, 5)
     assert_near(head(x), head(x.view(8, 5)).view(2, 4, 3), 1e-6)
     assert head(x[0, 0]).shape == (3,)
 
 
 def test_steps_obey_eval_train_and_are_saved():
-    expansion = rpn.ExtendedExpansion([rpn.IdentityExpansion(postprocess=[nn.Linear(5, 5), "batch_norm"])])
+    expansion = rpn.ExtendedExpansion(
+        [rpn.IdentityExpansion(postprocess=[nn.Linear(5, 5), "batch_norm"])]
+    )
     head, x = rpn.RPNHead(5, 3, expansion, postprocess="dropout"), torch.randn(40, 5)
     assert not torch.equal(head(x), head(x))
     assert torch.equal(head.eval()(x), head(x))
@@ -139,7 +190,13 @@ def test_steps_obey_eval_train_and_are_saved():
 
 @pytest.mark.parametrize(
     ("fusion", "join"),
-    [("mean", lambda a, b: (a + b) / 2), ("learned", lambda a, b: (a + b) / 2), ("sum", torch.add), ("product", torch.mul), ("concat", lambda *ys: torch.cat(ys, 1))],
+    [
+        ("mean", lambda a, b: (a + b) / 2),
+        ("learned", lambda a, b: (a + b) / 2),
+        ("sum", torch.add),
+        ("product", torch.mul),
+        ("concat", lambda *ys: torch.cat(ys, 1)),
+    ],
 )
 def test_wrapping_heads_fuses_them_and_keeps_their_weights(fusion, join):
     remainder, x = rpn.LinearRemainder(), torch.randn(3, 5)
@@ -166,8 +223,14 @@ def test_a_new_part_is_one_small_class():
 
     class ThreeFactors(rpn.Reconciliation):
         def factors(self, n, D):
-            return {"A": rpn.Factor({"n": n, "a": 2}), "B": rpn.Factor({"a": 2, "b": 3}), "C": rpn.Factor({"b": 3, "D": D})}
+            return {
+                "A": rpn.Factor({"n": n, "a": 2}),
+                "B": rpn.Factor({"a": 2, "b": 3}),
+                "C": rpn.Factor({"b": 3, "D": D}),
+            }
 
     head, x = rpn.RPNHead(4, 5, Cubes(), ThreeFactors(), **F64), torch.randn(3, 4, **F64)
-    assert_near(head(x), torch.cat([x, x**3], 1) @ torch.linalg.multi_dot(list(factors(head).values())).T)
+    assert_near(
+        head(x), torch.cat([x, x**3], 1) @ torch.linalg.multi_dot(list(factors(head).values())).T
+    )
     assert tn.prune(head, rank=1).ranks == [1, 1]

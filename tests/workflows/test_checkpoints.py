@@ -29,19 +29,25 @@ def test_files_of_format_1_still_open(name):
     assert_near(tn.load(FORMAT_1 / f"{name}.safetensors")(x), expected, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.complex128])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.complex128]
+)
 def test_dtypes_and_frozen_parameters_survive(dtype, tmp_path):
     model = tn.models.MPSLayer(9, 2, 3, 4, dtype=dtype, packed=False)
     model.left_node.tensor.requires_grad_(False)
     tn.save(model, tmp_path / "new" / "módel ü.st")
     loaded = tn.load(str(tmp_path / "new" / "módel ü.st"))
     assert_unchanged(loaded, snapshot(model))
-    assert [(p.dtype, p.requires_grad) for p in loaded.parameters()] == [(p.dtype, p.requires_grad) for p in model.parameters()]
+    assert [(p.dtype, p.requires_grad) for p in loaded.parameters()] == [
+        (p.dtype, p.requires_grad) for p in model.parameters()
+    ]
 
 
 def test_torch_layers_and_shared_modules_need_no_constructor(tmp_path):
     shared = nn.Linear(10, 10)
-    model = nn.Sequential(tn.baselines.cnn(), shared, nn.BatchNorm1d(10), nn.LayerNorm(10), shared).eval()
+    model = nn.Sequential(
+        tn.baselines.cnn(), shared, nn.BatchNorm1d(10), nn.LayerNorm(10), shared
+    ).eval()
     tn.save(model, tmp_path / "model")
     loaded, x = tn.load(tmp_path / "model"), torch.rand(2, 784)
     assert torch.equal(loaded(x), model(x))
@@ -55,7 +61,7 @@ def test_what_tnlib_cannot_build_needs_into_and_is_filled_whole_or_not_at_all(tm
 
     model, x, wrong = tn.prune(build(), rank=2).model, torch.rand(2, 4), build(5)
     tn.save(model, tmp_path / "model")
-    with pytest.raises(tn.CheckpointError, match="a function.*into="):
+    with pytest.raises(tn.CheckpointError, match=r"a function.*into="):
         tn.load(tmp_path / "model")
     assert torch.equal(tn.load(tmp_path / "model", into=build())(x), model(x))
     before = snapshot(wrong)
@@ -72,8 +78,14 @@ def test_what_tnlib_cannot_build_needs_into_and_is_filled_whole_or_not_at_all(tm
         (lambda path: path.write_bytes(b"\xff" * 64), "not a safetensors file"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x01"), "checksum"),
         (lambda path: torch.save({}, path), "torch.load"),
-        (lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path), "tnlib.save did not write"),
-        (lambda path: safetensors.torch.save_file({}, path, {"tnlib_format": "2"}), "format 2.*upgrade"),
+        (
+            lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path),
+            "tnlib.save did not write",
+        ),
+        (
+            lambda path: safetensors.torch.save_file({}, path, {"tnlib_format": "2"}),
+            "format 2.*upgrade",
+        ),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(path, spoil, cause):
@@ -85,7 +97,9 @@ def test_a_bad_file_is_named_with_its_cause(path, spoil, cause):
 def test_no_changed_byte_goes_unnoticed(path, trained):
     content, generator = path.read_bytes(), torch.Generator().manual_seed(0)
     for position in torch.randint(1500, (60,), generator=generator).tolist():
-        path.write_bytes(content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :])
+        path.write_bytes(
+            content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :]
+        )
         with pytest.raises(tn.CheckpointError):
             tn.load(path)
 
@@ -101,8 +115,10 @@ def test_impossible_sizes_are_refused_under_a_cap_on_memory_and_time(path):
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 10**9,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
         poly = {"class": "embeddings.Poly", "arguments": {"degree": 10**9}}
-        changes = [{"n_features": 10**12}, {"out_dim": 10**7}, {"bond_dim": 10**9}, {"embedding": poly}, {"device": "cpu"}]
-        designs = [{**header["architecture"], "arguments": header["architecture"]["arguments"] | it} for it in changes]
+        changes = [{"n_features": 10**12}, {"out_dim": 10**7}, {"bond_dim": 10**9}]
+        changes += [{"embedding": poly}, {"device": "cpu"}]
+        saved = header["architecture"]
+        designs = [{**saved, "arguments": saved["arguments"] | change} for change in changes]
         designs += [
             {"class": "nn.Linear", "arguments": {"in_features": 10**6, "out_features": 10**6}},
             {"class": "rpn.RPNHead", "arguments": {"m": 10**4, "n": 10**5, "memory_budget": 10**15}},
@@ -144,7 +160,9 @@ def test_a_kill_during_save_loses_nothing(path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "models").glob("*.safetensors")), ids=lambda file: Path(file).stem)
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "models").glob("*.safetensors")), ids=lambda file: Path(file).stem
+)
 def test_the_shipped_models_open_and_take_flat_images(file):
     output = tn.load(file)(torch.zeros(2, 784))
     assert output.isfinite().all()

@@ -40,8 +40,14 @@ def test_the_demo_reports_each_stage(command):
 
 @pytest.mark.parametrize("family", ["mps", "rpn"])
 def test_train_prune_eval_and_info(command, family, digits, tmp_path):
-    np.savez_compressed("own.npz", X=(digits.train.x.view(-1, 8, 8).numpy() * 255).astype("uint8"), y=digits.train.y[:, None] * 1.0)
-    assert "training accuracy" in command(f"train --data own.npz --model {family} --epochs 3 -q -o big")
+    np.savez_compressed(
+        "own.npz",
+        X=(digits.train.x.view(-1, 8, 8).numpy() * 255).astype("uint8"),
+        y=digits.train.y[:, None] * 1.0,
+    )
+    assert "training accuracy" in command(
+        f"train --data own.npz --model {family} --epochs 3 -q -o big"
+    )
     before = (tmp_path / "big").read_bytes()
     assert "--overwrite" in command("prune big --data own.npz --keep 0.8 -o big", 1)
     assert "is the data" in command("prune big --data own.npz --keep 0.8 -o own.npz --overwrite", 1)
@@ -64,7 +70,9 @@ def test_errors_take_one_line(command, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(tmp_path, monkeypatch):
+def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(
+    tmp_path, monkeypatch
+):
     def offline(*args, **options):
         raise urllib.error.URLError("offline")
 
@@ -73,8 +81,12 @@ def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(t
         tn.datasets.load("mnist", tmp_path)
     for part in ("train", "t10k"):
         folder = tmp_path / "MNIST" / "raw"
-        (folder / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 2, 28, 28) + b"\xff" * 1568)
-        (folder / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 2) + b"\x03\x07")
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, 2, 28, 28) + b"\xff" * 1568
+        )
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2i", 2049, 2) + b"\x03\x07"
+        )
     x, y = tn.datasets.load("mnist", tmp_path).test
     assert torch.equal(x, torch.ones(2, 784))
     assert (y.tolist(), y.dtype) == ([3, 7], torch.int64)
@@ -100,12 +112,21 @@ def test_charts_show_the_numbers_they_are_given(trained, digits):
     results = [tn.prune(trained, digits.test, keep=keep) for keep in (0.6, 0.3)]
     ax = tn.plots.accuracy_vs_size({r"_costs $\oops$": results})
     ax.figure.canvas.draw()
-    assert ax.lines[0].get_xydata().tolist() == [[it.parameters, 100 * it.accuracy] for it in results[::-1]]
-    assert tn.plots.bond_sizes(results[1].model, (8, 8)).images[0].get_array().max() == max(results[1].ranks)
-    assert tn.plots.bond_sizes(results[1].model).patches[0].get_data().values.tolist() == results[1].ranks
+    assert ax.lines[0].get_xydata().tolist() == [
+        [it.parameters, 100 * it.accuracy] for it in results[::-1]
+    ]
+    assert tn.plots.bond_sizes(results[1].model, (8, 8)).images[0].get_array().max() == max(
+        results[1].ranks
+    )
+    assert (
+        tn.plots.bond_sizes(results[1].model).patches[0].get_data().values.tolist()
+        == results[1].ranks
+    )
     assert len(tn.plots.spectra(trained).lines) == len(tn.plots.spectra(results[0]).lines) == 5
     history = tn.fit(trained, digits.test, epochs=2, validation=0.2, progress=False)
-    assert tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
+    assert (
+        tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
+    )
     pyplot.close("all")
 
 
@@ -116,7 +137,9 @@ def test_a_long_chain_is_drawn_in_short():
     pyplot.close("all")
 
 
-@pytest.mark.parametrize("name", ["MPSLayer-ring", "MPO", "MPOLinear", "Tree", "UPEPS", "hand-wired"])
+@pytest.mark.parametrize(
+    "name", ["MPSLayer-ring", "MPO", "MPOLinear", "Tree", "UPEPS", "hand-wired"]
+)
 def test_every_kind_of_network_is_drawn_and_printed(name):
     model = MODELS[name].build()
     assert len(tn.draw(model).collections) >= min(len(model.leaf_nodes), 6)

@@ -26,7 +26,8 @@ def tk():
 def test_values_and_gradients_are_tensorkrowchs(tk, boundary, position, renormalize):
     theirs = tk.models.MPSLayer(12, 3, 4, 5, position, boundary, **F64)
     theirs.auto_stack = False
-    ours, x = tn.interop.from_tensorkrowch(theirs.state_dict()), torch.randn(7, 11, 3, requires_grad=True, **F64)
+    ours = tn.interop.from_tensorkrowch(theirs.state_dict())
+    x = torch.randn(7, 11, 3, requires_grad=True, **F64)
     results = []
     for model in (ours, theirs):
         output = model(x, renormalize=renormalize)
@@ -55,7 +56,16 @@ def test_every_kind_of_state_dict_is_read(tk, pruned, traced, boundary):
     assert ours.bond_dim == theirs.bond_dim
 
 
-@pytest.mark.parametrize("options", [{"cum_percentage": 0.8}, {"cum_percentage": 0.8, "oc": 4, "renormalize": True}, {"cutoff": 40.0, "oc": 3}, {"cutoff": 3.0, "renormalize": True}, {"rank": 3}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cum_percentage": 0.8},
+        {"cum_percentage": 0.8, "oc": 4, "renormalize": True},
+        {"cutoff": 40.0, "oc": 3},
+        {"cutoff": 3.0, "renormalize": True},
+        {"rank": 3},
+    ],
+)
 def test_canonicalize_truncates_as_tensorkrowch_does(tk, options):
     theirs, x = tk.models.MPSLayer(10, 3, 4, 6, **F64), torch.randn(4, 9, 3, **F64)
     ours = tn.interop.from_tensorkrowch(theirs.state_dict())
@@ -103,8 +113,13 @@ def test_the_other_models_are_tensorkrowchs(tk, name, arguments, shape):
     theirs.auto_stack = False
     theirs.set_data_nodes()
     ours.set_data_nodes() if not ours.data_nodes else None
-    fed = [[node.neighbours("feature") for node in model.data_nodes.values()] for model in (ours, theirs)]
-    pairs = dict(zip(*fed, strict=True)) | {node: theirs[key] for key, node in ours.leaf_nodes.items() if "PEPS" not in name}
+    fed = [
+        [node.neighbours("feature") for node in model.data_nodes.values()]
+        for model in (ours, theirs)
+    ]
+    pairs = dict(zip(*fed, strict=True)) | {
+        node: theirs[key] for key, node in ours.leaf_nodes.items() if "PEPS" not in name
+    }
     ours.replace_tensors({mine: node.tensor.detach() for mine, node in pairs.items()})
     x = torch.rand(3, *shape)
     assert_near(ours(x), theirs(x), 1e-3)
@@ -112,24 +127,42 @@ def test_the_other_models_are_tensorkrowchs(tk, name, arguments, shape):
 
 def test_embeddings_and_decompositions_are_tensorkrowchs(tk):
     x = torch.cat([torch.rand(20), torch.tensor([0.0, 1.0])])
-    for name, arguments in [("poly", (3,)), ("unit", (4,)), ("fourier", (4,)), ("add_ones", ()), ("discretize", (3, 3))]:
-        assert_near(*[getattr(library.embeddings, name)(x, *arguments) for library in (tn, tk)], 1e-5)
+    for name, arguments in [
+        ("poly", (3,)),
+        ("unit", (4,)),
+        ("fourier", (4,)),
+        ("add_ones", ()),
+        ("discretize", (3, 3)),
+    ]:
+        assert_near(
+            *[getattr(library.embeddings, name)(x, *arguments) for library in (tn, tk)], 1e-5
+        )
     tensor = torch.randn(2, 3, 4, 3, 2, 2, **F64)
     for name in ("vec_to_mps", "mat_to_mpo"):
-        both = [getattr(library.decompositions, name)(tensor, cum_percentage=0.8) for library in (tn, tk)]
+        both = [
+            getattr(library.decompositions, name)(tensor, cum_percentage=0.8)
+            for library in (tn, tk)
+        ]
         for a, b in zip(*both, strict=True):
             assert_near(a.abs(), b.abs())
 
 
 @needs_tinybig
-@pytest.mark.parametrize("sizes", [peers.QUICKSTART, [(30, 12, 3, 31), (12, 10, 2, 13)], [(64, 64, 4, 65)]])
+@pytest.mark.parametrize(
+    "sizes", [peers.QUICKSTART, [(30, 12, 3, 31), (12, 10, 2, 13)], [(64, 64, 4, 65)]]
+)
 def test_outputs_and_gradients_are_tinybigs(sizes):
     theirs, x = peers.tinybig_taylor(sizes), torch.randn(2, sizes[0][0], requires_grad=True)
     expansion = rpn.TaylorExpansion(2, postprocess="layer_norm")
-    ours = rpn.RPN([rpn.RPNHead(m, n, expansion, rpn.DualLPHMReconciliation(p, q, 5)) for m, n, p, q in sizes])
+    ours = rpn.RPN(
+        [rpn.RPNHead(m, n, expansion, rpn.DualLPHMReconciliation(p, q, 5)) for m, n, p, q in sizes]
+    )
     tn.interop.load_tinybig(ours, theirs.state_dict())
     outputs = [model(x) for model in (ours, theirs)]
-    grads = [torch.autograd.grad(y.square().sum(), [x, *m.parameters()]) for y, m in zip(outputs, (ours, theirs), strict=True)]
+    grads = [
+        torch.autograd.grad(y.square().sum(), [x, *m.parameters()])
+        for y, m in zip(outputs, (ours, theirs), strict=True)
+    ]
     for a, b in [outputs, *zip(*grads, strict=True)]:
         assert_near(a.flatten(), b.flatten(), 1e-4)
 
@@ -138,11 +171,28 @@ def test_outputs_and_gradients_are_tinybigs(sizes):
 def test_channels_biases_and_remainders_load_from_tinybig():
     peer = peers.tinybig()
     options = {"channel_num": 2, "remainder": peer.remainder.linear_remainder(enable_bias=True)}
-    parts = peer.expansion.bspline_expansion(), peer.reconciliation.lorr_reconciliation(r=3, enable_bias=True)
+    parts = (
+        peer.expansion.bspline_expansion(),
+        peer.reconciliation.lorr_reconciliation(r=3, enable_bias=True),
+    )
     theirs, x = peers.tinybig_model([(5, 4, *parts, options)]), torch.randn(3, 5)
-    ours = rpn.RPN([rpn.RPNHead(5, 4, rpn.BSplineExpansion(), rpn.LowRankReconciliation(3), rpn.LinearRemainder(True), 2, bias=True)])
+    ours = rpn.RPN(
+        [
+            rpn.RPNHead(
+                5,
+                4,
+                rpn.BSplineExpansion(),
+                rpn.LowRankReconciliation(3),
+                rpn.LinearRemainder(True),
+                2,
+                bias=True,
+            )
+        ]
+    )
     before = snapshot(ours)
     with pytest.raises(tn.ShapeError, match="b_remainder"):
-        tn.interop.load_tinybig(ours, theirs.state_dict() | {"layers.0.heads.0.b_remainder": torch.ones(9)})
+        tn.interop.load_tinybig(
+            ours, theirs.state_dict() | {"layers.0.heads.0.b_remainder": torch.ones(9)}
+        )
     assert_unchanged(ours, before)
     assert_near(tn.interop.load_tinybig(ours, theirs.state_dict())(x), theirs(x), 1e-5)

@@ -16,7 +16,9 @@ QUIET = {"progress": False}
 
 def test_data_aware_pruning_meets_the_budget_and_beats_weights_alone(trained, digits, device):
     before, budget = snapshot(trained), count(trained) // 4
-    aware = tn.prune(trained, digits.train, max_params=budget, validation=digits.test, device=device)
+    aware = tn.prune(
+        trained, digits.train, max_params=budget, validation=digits.test, device=device
+    )
     blind = tn.prune(trained, max_params=budget, validation=digits.test)
     assert_unchanged(trained, before)
     assert 0.97 * budget < aware.parameters == count(aware.model) <= budget
@@ -47,7 +49,8 @@ def test_a_state_that_was_padded_and_regauged_shrinks_back_exactly(boundary, wit
     cores = [nn.functional.pad(core, (0, 2, 0, 0, 0, 2)) for core in small.closed_cores()]
     for i in range(7):
         gauge = torch.randn(cores[i].shape[2], cores[i].shape[2], dtype=dtype)
-        cores[i], cores[(i + 1) % 7] = cores[i] @ gauge, torch.tensordot(gauge.inverse(), cores[(i + 1) % 7], 1)
+        cores[i] = cores[i] @ gauge
+        cores[(i + 1) % 7] = torch.tensordot(gauge.inverse(), cores[(i + 1) % 7], 1)
     result = tn.prune(MPS(tensors=cores), torch.randn(200, 7, 3) if with_data else None, rank=2)
     assert max(result.ranks) == 2
     assert_near(dense_state(result.model), dense_state(small), 1e-5)
@@ -56,7 +59,9 @@ def test_a_state_that_was_padded_and_regauged_shrinks_back_exactly(boundary, wit
 def test_without_data_the_spectra_are_schmidt_values():
     model = MPS(6, 3, 5, init_method="randn", dtype=torch.float64)
     result, state = tn.prune(model, rank=4), dense_state(model).detach()
-    assert_near(torch.tensor(result.spectra[3]), torch.linalg.svdvals(state.view(27, 27) / state.norm())[:5])
+    assert_near(
+        torch.tensor(result.spectra[3]), torch.linalg.svdvals(state.view(27, 27) / state.norm())[:5]
+    )
     assert_near(dense_state(result.model), state, result.error)
 
 
@@ -75,7 +80,13 @@ def test_layers_inside_any_module_share_one_budget(digits):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "one target"), ({"keep": 0.5, "max_drop": 0.1}, "one target"), ({"keep": 50}, "fraction"), ({"max_params": 10}, "every bond at 1"), ({"max_drop": 0.1}, "needs data")],
+    [
+        ({}, "one target"),
+        ({"keep": 0.5, "max_drop": 0.1}, "one target"),
+        ({"keep": 50}, "fraction"),
+        ({"max_params": 10}, "every bond at 1"),
+        ({"max_drop": 0.1}, "needs data"),
+    ],
 )
 def test_impossible_targets_are_refused(trained, options, message):
     with pytest.raises(ValueError, match=message):
@@ -105,7 +116,9 @@ def test_rounds_reach_the_size(trained, digits):
 
 
 def test_rounds_stop_at_a_floor_with_the_last_good_model(trained, digits):
-    result = tn.prune_and_retrain(trained, digits.train, min_accuracy=0.9, validation=digits.test, epochs=1, **QUIET)
+    result = tn.prune_and_retrain(
+        trained, digits.train, min_accuracy=0.9, validation=digits.test, epochs=1, **QUIET
+    )
     assert not result.rounds[-1].accepted
     assert tn.evaluate(result.model, digits.test).accuracy == result.accuracy >= 0.9
     assert count(result.model) == min(it.parameters for it in result.rounds if it.accepted)
@@ -130,17 +143,29 @@ def test_a_tensorized_network_prunes_retrains_and_loads(digits, tmp_path):
     small = tn.prune_and_retrain(small, digits.train, keep=0.8, **QUIET).model
     assert tn.evaluate(small, digits.test).accuracy > 0.9
     tn.save(small, tmp_path / "small")
-    assert_near(tn.load(tmp_path / "small", into=Dense())(digits.test.x), small(digits.test.x), 1e-6)
+    assert_near(
+        tn.load(tmp_path / "small", into=Dense())(digits.test.x), small(digits.test.x), 1e-6
+    )
     assert tn.tensorize(model, rank=3, layers=["out"]).out.bond_dim[0] == 3
     with pytest.raises(ValueError, match="'hidden', 'out'"):
         tn.tensorize(model, rank=3, layers=["last"])
 
 
 @settings(max_examples=15)
-@given(st.lists(st.sampled_from(["train", "trace", "prune", "canonicalize", "copy", "pickle", "file", "state", "unpack"]), min_size=3, max_size=8))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["train", "trace", "prune", "canonicalize", "copy", "pickle", "file", "state", "unpack"]
+        ),
+        min_size=3,
+        max_size=8,
+    )
+)
 def test_any_sequence_of_operations_preserves_what_it_should(tmp_path_factory, operations):
     def build():
-        return MPSLayer(11, None, 3, 4, embedding=tn.embeddings.Unit(2), std=0.1, dtype=torch.float64)
+        return MPSLayer(
+            11, None, 3, 4, embedding=tn.embeddings.Unit(2), std=0.1, dtype=torch.float64
+        )
 
     model, x, y = build(), torch.rand(20, 10, dtype=torch.float64), torch.randint(3, (20,))
     path = tmp_path_factory.mktemp("sequence") / "model"
@@ -160,7 +185,9 @@ def test_any_sequence_of_operations_preserves_what_it_should(tmp_path_factory, o
                 state, model = model.state_dict(), build()
                 model.load_state_dict(state)
             elif name in ("copy", "pickle"):
-                model = copy.deepcopy(model) if name == "copy" else pickle.loads(pickle.dumps(model))
+                model = (
+                    copy.deepcopy(model) if name == "copy" else pickle.loads(pickle.dumps(model))
+                )
             else:
                 getattr(model, name)(*[x[:1]] * (name == "trace"))
             assert_near(model(x), before, 1e-8)

@@ -33,8 +33,12 @@ def test_defaults_learn_the_digits(trained, digits):
     [
         lambda: tn.rpn.taylor_network([64, 32, 10]),
         lambda: tn.baselines.mlp([64, 32, 10]),
-        lambda: tn.models.Tree([16, 4, 1], [[2] * 4 + [5], [5] * 5, [5] * 4 + [10]], embedding=Poly(1)),
-        lambda: tn.rpn.RPNHead(64, 10, tn.rpn.TaylorExpansion(3), tn.rpn.TensorTrainReconciliation()),
+        lambda: tn.models.Tree(
+            [16, 4, 1], [[2] * 4 + [5], [5] * 5, [5] * 4 + [10]], embedding=Poly(1)
+        ),
+        lambda: tn.rpn.RPNHead(
+            64, 10, tn.rpn.TaylorExpansion(3), tn.rpn.TensorTrainReconciliation()
+        ),
     ],
 )
 def test_the_same_call_trains_other_families(build, digits, device):
@@ -46,7 +50,8 @@ def test_the_same_call_trains_other_families(build, digits, device):
 
 @pytest.mark.parametrize("dim", [2, 3])
 def test_the_default_start_adapts_to_input_that_is_already_embedded(dim, digits):
-    model, data = MPSLayer(65, dim, 10, 6), (tn.embeddings.unit(digits.train.x, dim), digits.train.y)
+    model = MPSLayer(65, dim, 10, 6)
+    data = (tn.embeddings.unit(digits.train.x, dim), digits.train.y)
     assert tn.fit(model, data, epochs=4, **QUIET).accuracy[-1] > 0.8
     fresh, before = MPSLayer(65, dim, 10, 6), snapshot(model)
     fresh.load_state_dict(before)
@@ -63,7 +68,10 @@ def read_only(array):
 FORMS = {
     "numpy float64": lambda x, y: ((x / 255).double().numpy(), y.numpy().astype("int32")),
     "uint8 images": lambda x, y: (x.view(-1, 1, 4, 4), y.to(torch.uint8)),
-    "uint8 numpy": lambda x, y: (read_only(x.numpy().reshape(-1, 4, 4)), y.numpy().astype("uint16")),
+    "uint8 numpy": lambda x, y: (
+        read_only(x.numpy().reshape(-1, 4, 4)),
+        y.numpy().astype("uint16"),
+    ),
     "reversed strides": lambda x, y: ((x / 255).flip(1).numpy()[:, ::-1], y),
     "column-major": lambda x, y: ((x / 255).T.contiguous().T, y[:, None]),
     "big-endian": lambda x, y: ((x / 255).numpy().astype(">f4"), y.double()),
@@ -170,7 +178,16 @@ def test_early_stopping_ends_with_the_best_weights(pixels):
     assert tn.evaluate(model, held_out).loss == pytest.approx(history.val_loss[history.best_epoch])
 
 
-@pytest.mark.parametrize("recipe", [{}, {"optimizer": torch.optim.Adam, "scheduler": lambda it: torch.optim.lr_scheduler.MultiStepLR(it, [1, 3])}])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {},
+        {
+            "optimizer": torch.optim.Adam,
+            "scheduler": lambda it: torch.optim.lr_scheduler.MultiStepLR(it, [1, 3]),
+        },
+    ],
+)
 def test_ctrl_c_then_resuming_gives_exactly_the_unbroken_run(recipe, pixels, tmp_path):
     def run(path, interrupt_at=None, **options):
         torch.manual_seed(1)
@@ -195,7 +212,11 @@ def test_ctrl_c_then_resuming_gives_exactly_the_unbroken_run(recipe, pixels, tmp
         run("broken", resume=True, batch_size=5)
     resumed, history = run("broken", resume=True)
     assert_unchanged(resumed, snapshot(whole))
-    assert (history.loss, history.val_loss, history.lr) == (expected.loss, expected.val_loss, expected.lr)
+    assert (history.loss, history.val_loss, history.lr) == (
+        expected.loss,
+        expected.val_loss,
+        expected.lr,
+    )
 
 
 def test_modes_are_restored_and_a_lone_last_sample_does_not_break_batch_norm(pixels):
@@ -207,7 +228,8 @@ def test_modes_are_restored_and_a_lone_last_sample_does_not_break_batch_norm(pix
 
 def test_sweeps_recover_a_planted_state_and_its_bonds():
     options = {"embedding": Unit(2), "dtype": torch.float64}
-    planted, model = MPS(8, 2, 3, init_method="unit", **options), MPS(8, 2, 1, init_method="rand", **options)
+    planted = MPS(8, 2, 3, init_method="unit", **options)
+    model = MPS(8, 2, 1, init_method="rand", **options)
     x, unseen = torch.rand(2, 1500, 8, dtype=torch.float64)
     tn.fit_sweeps(model, (x, planted(x)), sweeps=5, max_bond=8, steps=10, **QUIET)
     assert model.bond_dim == [2, 3, 3, 3, 3, 3, 2]
@@ -217,14 +239,24 @@ def test_sweeps_recover_a_planted_state_and_its_bonds():
 @pytest.mark.parametrize("position", [0, 20, 64])
 def test_sweeps_learn_the_digits_from_bond_one(position, digits):
     model = MPSLayer(65, None, 10, 1, position, embedding=Poly(1))
-    history = tn.fit_sweeps(model, digits.train, sweeps=1, max_bond=10, validation=digits.test, **QUIET)
+    history = tn.fit_sweeps(
+        model, digits.train, sweeps=1, max_bond=10, validation=digits.test, **QUIET
+    )
     assert (model.out_position, max(model.bond_dim)) == (position, 10)
     assert history.val_accuracy[-1] > 0.8
 
 
 def test_the_dualized_baseline_learns(digits):
     model, base = tn.baselines.dualized_mlp([64, 64, 10]), tn.baselines
-    tn.fit(model, digits.train, epochs=3, batch_size=128, loss=base.square_error, optimizer=base.dualized_optimizer, **QUIET)
+    tn.fit(
+        model,
+        digits.train,
+        epochs=3,
+        batch_size=128,
+        loss=base.square_error,
+        optimizer=base.dualized_optimizer,
+        **QUIET,
+    )
     assert tn.evaluate(model, digits.test).accuracy > 0.85
     assert sum(parameter.numel() for parameter in base.cnn().parameters()) == 21_840
 
@@ -239,12 +271,20 @@ def test_a_device_that_is_listed_but_fails_is_passed_over(monkeypatch, pixels):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("build", [lambda: MPSLayer(65, None, 10, 8, embedding=Poly(2)), lambda: tn.rpn.taylor_network([64, 32, 10])])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: MPSLayer(65, None, 10, 8, embedding=Poly(2)),
+        lambda: tn.rpn.taylor_network([64, 32, 10]),
+    ],
+)
 def test_a_captured_step_trains_like_an_ordinary_one(build, digits, monkeypatch):
     model, replays, replay = build().cuda(), [], torch.cuda.CUDAGraph.replay
     other = copy.deepcopy(model)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     captured = tn.fit(model, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET)
     monkeypatch.setattr("tnlib.training.steps.can_capture", lambda model: False)
-    assert captured.loss == pytest.approx(tn.fit(other, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET).loss, 0.02)
+    assert captured.loss == pytest.approx(
+        tn.fit(other, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET).loss, 0.02
+    )
     assert len(replays) > 50

@@ -65,7 +65,8 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
         path: A file from ``save``, or a checkpoint of ``fit``.
         device: Where to put the model. By default the CPU, or wherever ``into`` is.
         into: A module to fill, built with the original arguments. Pruned bonds are resized,
-            and linear layers that were tensorized are replaced. If the file does not fit, it stays unchanged.
+            and linear layers that were tensorized are replaced. If the file does not fit, the
+            module stays unchanged.
     """
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
@@ -98,14 +99,15 @@ def _tensorize_layer(model: nn.Module, name: str, config: dict[str, Any]) -> Non
         config["out_features"],
         config["in_features"],
     ):
-        like = {"device": layer.weight.device, "dtype": layer.weight.dtype}
-        model.set_submodule(name, MPOLinear(**(config | like | {"rank": 1})))
+        smallest = MPOLinear(**{**config, "rank": 1})  # type: ignore[arg-type]
+        model.set_submodule(name, smallest.to(layer.weight))
 
 
 def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
     if header.get("architecture") is None:
         raise CheckpointError(
-            f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build because "
+            f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build "
+            "because "
             f"it has {header.get('reason')}; build it, and call load(path, into=model)"
         )
     try:

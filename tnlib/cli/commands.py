@@ -48,14 +48,15 @@ def _n_outputs(targets: Any, is_regression: bool) -> int:
         return width
     if y.max() >= _MOST_CLASSES:
         raise ValueError(
-            f"labels must be below {_MOST_CLASSES:,}, got {int(y.max())}; for regression pass --regression"
+            f"labels must be below {_MOST_CLASSES:,}, got {int(y.max())}; for regression pass "
+            "--regression"
         )
     return max(2, int(y.max()) + 1)
 
 
 def _new_model(args: Namespace, x: Any, n_outputs: int) -> nn.Module:
     if args.model == "mps":
-        embedding = EMBEDDINGS[args.embedding](args.dim)  # type: ignore[operator]
+        embedding = EMBEDDINGS[args.embedding](args.dim)
         return tn.models.MPSLayer(
             x.shape[1] + 1, None, n_outputs, args.bond_dim, embedding=embedding
         )
@@ -71,7 +72,8 @@ def _finish(model: nn.Module, splits: Any, output: str) -> None:
     world.from_main(lambda: tn.save(model, output))
     if world.is_main:
         print(
-            f"{output}: {_summary(model, splits.test or splits.train, 'test' if splits.test else 'training')}"
+            f"{output}: "
+            f"{_summary(model, splits.test or splits.train, 'test' if splits.test else 'training')}"
         )
 
 
@@ -113,7 +115,8 @@ def evaluate(args: Namespace) -> None:
     result = tn.evaluate(model, splits.test or splits.train)
     accuracy = "" if result.accuracy is None else f"{result.headline}, "
     print(
-        f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} {'test ' * bool(splits.test)}samples"
+        f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} "
+        f"{'test ' * bool(splits.test)}samples"
     )
 
 
@@ -121,7 +124,8 @@ def info(args: Namespace) -> None:
     header, tensors = files.read(args.file)
     kind = "checkpoint of fit" if "training" in header else "model"
     print(
-        f"{args.file}: {kind}, format {files.FORMAT_VERSION}, {Path(args.file).expanduser().stat().st_size:,} bytes"
+        f"{args.file}: {kind}, format {files.FORMAT_VERSION}, "
+        f"{Path(args.file).expanduser().stat().st_size:,} bytes"
     )
     if header.get("architecture") is None:
         print(
@@ -141,7 +145,8 @@ def demo(args: Namespace) -> None:
         x.shape[1] + 1, None, _n_outputs(y, False), 10, embedding=embedding
     ).to(_device(args))
     print(
-        f"{args.data}: {len(x):,} training samples, on {_device(args)}. The first run compiles a kernel.",
+        f"{args.data}: {len(x):,} training samples, on {_device(args)}. The first run compiles a "
+        "kernel.",
         flush=True,
     )
     model.trace(torch.zeros(128, x.shape[1], device=_device(args)))
@@ -154,10 +159,8 @@ def demo(args: Namespace) -> None:
             model = tn.prune(model, splits.train, keep=1 / 3).model
         else:
             tn.fit(model, splits.train, epochs=10 if stage == "train" else 5, progress=progress)
-        seconds, result = (
-            time.perf_counter() - started,
-            tn.evaluate(model, splits.test or splits.train),
-        )
+        seconds = time.perf_counter() - started
+        result = tn.evaluate(model, splits.test or splits.train)
         print(
             f"{stage:<10}{result.headline.split()[1]:>14}{n_parameters(model):>12,}{seconds:>9.1f}",
             flush=True,

@@ -28,14 +28,16 @@ def read_data(name: str, root: str) -> Splits:
     path = Path(name).expanduser()
     if not path.is_file():
         raise FileNotFoundError(
-            f"--data must be one of {', '.join(datasets.NAMES)} or an .npz file; there is no file {name}"
+            f"--data must be one of {', '.join(datasets.NAMES)} or an .npz file; there is no file "
+            f"{name}"
         )
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
         if size > MOST_BYTES:
             raise ValueError(
-                f"it unpacks to {readable_bytes(size)}, and the limit is {readable_bytes(MOST_BYTES)}"
+                f"it unpacks to {readable_bytes(size)}, and the limit is "
+                f"{readable_bytes(MOST_BYTES)}"
             )
         with np.load(path) as arrays:
             keys = {key.lower(): key for key in arrays}
@@ -54,6 +56,7 @@ def read_data(name: str, root: str) -> Splits:
     train = flat.get("train") or flat.get("keras")
     if train is None:
         raise ValueError(
-            f"{name} needs the arrays x and y, as from numpy.savez(file, x=x, y=y); it has {list(keys.values())}"
+            f"{name} needs the arrays x and y, as from numpy.savez(file, x=x, y=y); it has "
+            f"{list(keys.values())}"
         )
     return Splits(train, flat.get("test"))

@@ -11,7 +11,8 @@ from tnlib.models.chain import compact
 def _check(tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         raise TypeError(
-            f"expected a floating-point or complex tensor, got {getattr(tensor, 'dtype', type(tensor))}"
+            "expected a floating-point or complex tensor, got "
+            f"{getattr(tensor, 'dtype', type(tensor))}"
         )
 
 

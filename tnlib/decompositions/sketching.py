@@ -15,7 +15,7 @@ from tnlib.linalg.splitting import thin_svd
 from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
 from tnlib.models.chain import compact
-from tnlib.models.sizes import positive
+from tnlib.sizes import positive
 
 Function = Callable[[Tensor], Tensor]
 _MOST_EVALUATIONS = 10**9  # For one site.
@@ -72,10 +72,8 @@ class _Sketch:
         tails, parts = self.samples[ends, stop:], []
         for rows in starts.split(max(1, self.batch_size // (n_points * len(ends)))):
             x = self.samples.new_empty(len(rows), n_points, len(ends), *self.samples.shape[1:])
-            x[:, :, :, :feature], x[:, :, :, stop:] = (
-                self.samples[rows, None, None, :feature],
-                tails,
-            )
+            x[:, :, :, :feature] = self.samples[rows, None, None, :feature]
+            x[:, :, :, stop:] = tails
             if points is not None:
                 x[:, :, :, feature] = points[:, None]
             y = self.outputs(x.flatten(0, 2)).unflatten(0, x.shape[:3])
@@ -138,17 +136,16 @@ def tt_rss(
         sketch = _Sketch(function, samples, samples, positive("batch_size", batch_size), device)
         targets, vectors = sketch.outputs(samples), embedding(samples.to(device)).cpu()
         sketch.labels = _labels(labels, targets)
-        n_features, count = (
-            samples.shape[1],
-            positive("domain_multiplier", domain_multiplier) * vectors.shape[2],
-        )
+        n_features = samples.shape[1]
+        count = positive("domain_multiplier", domain_multiplier) * vectors.shape[2]
         if domain is None:
             domain = [_default_domain(column, count) for column in samples.unbind(1)]
         domains = [domain] * n_features if isinstance(domain, Tensor) else list(domain)
         position = (n_features + 1) // 2 if out_position is None else out_position
         if len(domains) != n_features or not 0 <= position <= n_features:
             raise ValueError(
-                f"expected {n_features} domains and an out_position up to {n_features}, got {len(domains)} and {position}"
+                f"expected {n_features} domains and an out_position up to {n_features}, got "
+                f"{len(domains)} and {position}"
             )
         domains = [points.cpu().to(samples.dtype) for points in domains]
         bases = [exact(embedding(points[:, None].to(device))[:, 0]) for points in domains]
@@ -193,21 +190,17 @@ def _cores(
     starts, ends = _distinct(ids), _distinct(ids[::-1])[::-1]
     left, cores = vectors.new_ones(len(vectors), 1), []
     for site, feature in enumerate(tqdm(features, unit="site", disable=not verbose)):
-        rows, columns, label_at = (
-            starts[site],
-            ends[site + 1],
-            "start" if site > (output or 0) else "end",
-        )
+        rows = starts[site]
+        columns = ends[site + 1]
+        label_at = "start" if site > (output or 0) else "end"
         if feature is None:
             span = sketch.grid(rows, site, None, columns, label_at)
             own = torch.eye(span.shape[1])[sketch.labels]
         else:
             values = sketch.grid(rows, feature, domains[feature], columns, label_at)
             dtype = torch.promote_types(values.dtype, bases[feature].dtype)
-            span, own = (
-                torch.linalg.pinv(bases[feature].to(dtype), rtol=noise) @ values.to(dtype),
-                vectors[:, feature],
-            )
+            span = torch.linalg.pinv(bases[feature].to(dtype), rtol=noise) @ values.to(dtype)
+            own = vectors[:, feature]
         if site < len(features) - 1:
             u, spectrum, _ = thin_svd(span.flatten(0, 1))
             kept = min(rule.n_kept(spectrum), max(1, int((spectrum > noise * spectrum[0]).sum())))

@@ -96,10 +96,8 @@ class Recorder:
     def stored(self, network: "NodeRegistry", storage: Storage, names: Sequence[str]) -> Symbol:
         """Return the value of a leaf node, whose axes have these names."""
         if storage not in self._stored:
-            source, tensor = (
-                Source(self._holder(network), (storage.key,)),
-                getattr(network, storage.key),
-            )
+            source = Source(self._holder(network), (storage.key,))
+            tensor = getattr(network, storage.key)
             if storage.piece:
                 flat = self.add_input(source, tuple(tensor.shape), tensor)
                 cut = partial(self.emit, "cut", [flat])

@@ -227,7 +227,7 @@ class NodeRegistry(TensorStore):
         if self._shards:
             destination[prefix + state.SHAPES] = state.shape_table(self)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         try:
             state.adapt(self, state_dict, prefix)
         except ValueError as error:

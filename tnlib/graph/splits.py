@@ -1,6 +1,7 @@
 """Factorizations of nodes. They leave their operands alone, and are differentiable."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tnlib.graph.axes import AxisLike, is_batch
 from tnlib.graph.contraction import check_nodes, contract, ends_of
@@ -64,7 +65,7 @@ def split(
     return Node._result("split", node, a, *first), Node._result("split", node, b, *second)
 
 
-def _refactor(edge: Edge, mode: str, *options: object) -> Pair:
+def _refactor(edge: Edge, mode: str, *options: Any) -> Pair:
     """Contract a bond and split it again, restoring each node's axes."""
     nodes, merged = ends_of(edge), contract(edge)
     if nodes[0] is nodes[1]:
@@ -81,7 +82,7 @@ def _refactor(edge: Edge, mode: str, *options: object) -> Pair:
         for node in nodes
     ]
     results = []
-    halves = split(merged, *own, mode, *options)  # type: ignore[arg-type]
+    halves = split(merged, own[0], own[1], mode, *options)
     for node, half, new in zip(nodes, halves, (halves[0].rank - 1, len(shared)), strict=True):
         order = [
             new if port in edge._ends() else half._ports.index(port) if name not in shared else name

@@ -29,7 +29,7 @@ def check_shapes(network: "NodeRegistry", shapes: Mapping[Storage, Sequence[int]
     """Raise unless these shapes change nothing but whole bonds and batch axes."""
 
     def shape_of(node: "Node") -> Sequence[int]:
-        return shapes[node._storage] if node._storage in shapes else node._sizes()
+        return shapes.get(node._storage, node._sizes()) if node._storage else node._sizes()
 
     changed = [node for node in network._nodes.values() if shape_of(node) != node._sizes()]
     for node in changed:

@@ -141,10 +141,7 @@ class TensorStore(nn.Module):
             packed = {}
         if packed:
             members = self._packed()
-            old = self._read_all(members) if len(packed) < len(members) else members
-            self._pack(
-                {member: packed.get(member, now) for member, now in zip(members, old, strict=True)}
-            )  # type: ignore[misc]
+            self._pack(dict(zip(members, self._read_all(members), strict=True)) | packed)
         for storage, tensor in tensors.items():
             if storage.key in self._buffers:
                 self._buffers[storage.key] = tensor

@@ -62,7 +62,8 @@ def from_tensorkrowch(
     )
     if strange or len(ends) == 1 or not is_whole or any(core.ndim != 3 for core in found.values()):
         raise ValueError(
-            f"expected the state dict of TensorKrowch's MPSLayer, got the keys {(strange or list(state_dict))[:5]}"
+            "expected the state dict of TensorKrowch's MPSLayer, got the keys "
+            f"{(strange or list(state_dict))[:5]}"
         )
     cores = [found[site] for site in sorted(found)]
     if _STACK in state_dict:
@@ -79,7 +80,7 @@ def from_tensorkrowch(
     position = _output_site(dims) if out_position is None else out_position
     if not 0 <= position < len(dims):
         raise ValueError(f"out_position must be from 0 to {len(dims) - 1}, got {position}")
-    out_dim, like = dims.pop(position), {"device": cores[0].device, "dtype": cores[0].dtype}
+    out_dim = dims.pop(position)
     boundary = "obc" if ends else "pbc"
     model = MPSLayer(
         len(cores),
@@ -90,8 +91,9 @@ def from_tensorkrowch(
         boundary,
         init_method="zeros",
         embedding=embedding,
-        **like,
-    )  # type: ignore[arg-type]
+        device=cores[0].device,
+        dtype=cores[0].dtype,
+    )
     nodes = [node for node in (*model.mats_env, model.left_node, model.right_node) if node]
     model.replace_tensors(dict(zip(nodes, [*cores, *ends], strict=True)))
     return model

@@ -1,6 +1,7 @@
 """Reads the state dict of a tinyBIG model."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[Tensor]]]:
             for node in module.factor_nodes(channel).values()
         ]
         linear = getattr(module.remainder, "linear", None)
-        groups = {
+        groups: dict[str, list[Any]] = {
             "w": [node.tensor for node in nodes if node.is_parameter()],
             "b": [module.bias],
             "w_remainder": [getattr(linear, "weight", None)],
@@ -44,7 +45,7 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[Tensor]]]:
         }
         for key, tensors in groups.items():
             if tensors and tensors[0] is not None:
-                yield prefix + key, tensors  # type: ignore[misc]
+                yield prefix + key, tensors
 
 
 def load_tinybig(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
@@ -61,7 +62,8 @@ def load_tinybig(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Modul
         for key in targets:
             if state_dict[key].numel() != sum(sizes[key]):
                 raise ShapeError(
-                    f"expected {sum(sizes[key])} numbers in {key}, got {tuple(state_dict[key].shape)}"
+                    f"expected {sum(sizes[key])} numbers in {key}, got "
+                    f"{tuple(state_dict[key].shape)}"
                 )
         for key, tensors in targets.items():
             for tensor, values in zip(

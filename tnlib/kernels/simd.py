@@ -102,7 +102,9 @@ def load(_: Any, array: Any, at: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = _llvm_vector(array.dtype, VECTOR_BYTES)
-        return builder.load(_pointer(context, builder, array, *values, vector), align=4)
+        return builder.load(
+            _pointer(context, builder, array, values[0], values[1], vector), align=4
+        )
 
     return Vector(array.dtype)(array, types.intp), generate
 
@@ -124,7 +126,9 @@ def broadcast(_: Any, array: Any, at: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = _llvm_vector(array.dtype, VECTOR_BYTES)
-        scalar = builder.load(_pointer(context, builder, array, *values, vector.element))
+        scalar = builder.load(
+            _pointer(context, builder, array, values[0], values[1], vector.element)
+        )
         return _repeat(builder, scalar, vector)
 
     return Vector(array.dtype)(array, types.intp), generate

@@ -91,14 +91,14 @@ class _SingularVectors(_Isometry):
         return rest / size, gaps, _inverse_where(s > least, squares)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:
         matrix, u = ctx.saved_tensors
         rest, gaps, inverses = _SingularVectors._terms(matrix, u)
         inside = u.mH @ grad
         return (u @ (gaps * (inside - inside.mH)) + (grad - u @ inside) * inverses) @ rest
 
     @staticmethod
-    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:
         matrix, u = ctx.saved_tensors
         rest, gaps, inverses = _SingularVectors._terms(matrix, u)
         moved = change @ rest.mH
@@ -121,7 +121,7 @@ class _Orthonormal(_Isometry):
         return _factorize(lambda r: [torch.linalg.pinv(r, rtol=_tolerance(matrix))], square)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:
         matrix, q = ctx.saved_tensors
         inside = q.mH @ grad
         turn = inside - inside.mH
@@ -130,7 +130,7 @@ class _Orthonormal(_Isometry):
         return torch.nn.functional.pad(result, (0, matrix.shape[-1] - q.shape[-1]))
 
     @staticmethod
-    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def jvp(ctx: Any, change: Tensor) -> tuple[Tensor, None]:
         matrix, q = ctx.saved_tensors
         moved = change[..., : q.shape[-1]] @ _Orthonormal._inverse(matrix, q)
         inside = q.mH @ moved

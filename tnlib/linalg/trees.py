@@ -47,7 +47,7 @@ def log_overlap(bra: Layers, ket: Layers) -> tuple[complex, float]:
         below, is_first, overlaps = iter(overlaps), not overlaps, []
         for a, b in zip(bra_layer, ket_layer, strict=True):
             for axis in () if is_first else range(b.ndim - 1):
-                b = torch.tensordot(next(below), b, ([1], [axis])).movedim(0, axis)  # type: ignore[arg-type]
+                b = torch.tensordot(next(below), b, ([1], [axis])).movedim(0, axis)
             overlap, log = chains.normalized(a.flatten(0, -2).mH @ b.flatten(0, -2))
             overlaps.append(overlap)
             log_size += log

@@ -13,7 +13,7 @@ from tnlib.kernels.modes import can_inspect
 from tnlib.linalg.sampling import sample_chain
 from tnlib.models.chain import span
 from tnlib.models.mps import MPS
-from tnlib.models.sizes import Sizes, positive, single
+from tnlib.sizes import Sizes, positive, single
 
 _NOISE = 1e-2
 _MOST_ENTRIES = 10**9
@@ -85,7 +85,8 @@ class BornMachine(MPS):
             )
             if bad.any():
                 raise ValueError(
-                    f"expected integers from 0 to {self.n_categories - 1}, got {x[bad][0].item():g}; "
+                    f"expected integers from 0 to {self.n_categories - 1}, got "
+                    f"{x[bad][0].item():g}; "
                     "binarize grey images first, as in x > 0.5"
                 )
         return x

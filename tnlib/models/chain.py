@@ -17,7 +17,7 @@ from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.models.ladders import closed_twins
-from tnlib.models.sizes import MOST_SITES, Sizes, check_total, per_site, positive
+from tnlib.sizes import MOST_SITES, Sizes, check_total, per_site, positive
 
 Shape = tuple[int, ...]
 
@@ -97,7 +97,8 @@ def closed(tensors: Sequence[Tensor], rank: int, n_batches: int = 0) -> tuple[li
             a.is_floating_point() or a.is_complex()
         ):
             raise TypeError(
-                f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and {b.dtype} on {b.device}"
+                f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and "
+                f"{b.dtype} on {b.device}"
             )
     return cores, "obc" if is_open else "pbc"
 
@@ -188,7 +189,7 @@ class Chain(EmbeddedNetwork):
         if ends:
             *cores, left, right = cores
             cores[0] = torch.tensordot(left, cores[0], 1).unsqueeze(0)
-            cores[-1] = torch.tensordot(cores[-1], right, ([2], [0])).unsqueeze(2)  # type: ignore[arg-type]
+            cores[-1] = torch.tensordot(cores[-1], right, ([2], [0])).unsqueeze(2)
         return cores
 
     def flat_cores(self) -> chains.Cores:

@@ -84,7 +84,7 @@ def initial_cores(
         elif method == "unit":
             core = torch.randn(shape, **factory)
         else:
-            core = fills.fill(shape, method, **factory, **options)
+            core = fills.fill(shape, method, factory["device"], factory["dtype"], **options)
         if method != "identity":  # There, the other rows let the boundary vectors learn.
             if first:
                 core[1:] = 0

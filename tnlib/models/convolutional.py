@@ -12,9 +12,9 @@ from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
 from tnlib.models.peps import PEPS, UPEPS
-from tnlib.models.sizes import Sizes, pair
 from tnlib.models.tree import Tree, UTree
 from tnlib.models.uniform import UMPS, UMPSLayer
+from tnlib.sizes import Sizes, pair
 
 _MODES = ("flat", "snake")
 

@@ -111,7 +111,7 @@ class EmbeddedNetwork(TensorNetwork):
         dtype = like.dtype if weights is None or weights.is_complex() else like.dtype.to_real()
         self.input_weights = None if weights is None else weights.to(dtype).to(like.device)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
         if weights is not None and before is None:

@@ -12,8 +12,8 @@ from tnlib.graph import Node, TensorNetwork, fills
 from tnlib.graph.node import Device
 from tnlib.models.chain import Chain, check_boundary, closed, compact, core_shapes, span
 from tnlib.models.ladders import ordered, twins, zipped
-from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive, single
 from tnlib.models.uniform import repeated
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
 
 
 class MPSData(TensorNetwork):
@@ -40,10 +40,8 @@ class MPSData(TensorNetwork):
         else:
             cores, boundary = closed(tensors, 3, n_batches)
             shapes = [tuple(core.shape[n_batches:]) for core in cores]
-        self.boundary, names = (
-            check_boundary(boundary),
-            ("batch",) * n_batches + ("left", "input", "right"),
-        )
+        self.boundary = check_boundary(boundary)
+        names = ("batch",) * n_batches + ("left", "input", "right")
         self.mats_env = [
             Node((1,) * n_batches + shape, names, f"mats_env_node_({site})", self, data=True)
             for site, shape in enumerate(shapes)
@@ -146,7 +144,7 @@ class MPO(Chain):
     def set_data_nodes(self) -> None:  # type: ignore[override]
         super().set_data_nodes([node["input"] for node in self._mats_env], self.n_batches)
 
-    def contract(  # type: ignore[override]
+    def contract(
         self,
         inline_input: bool = False,
         inline_mats: bool = False,
@@ -184,7 +182,8 @@ class MPO(Chain):
     def extra_repr(self) -> str:
         return (
             f"sites={self.n_features}, in_dim={span(self.in_dim)}, out_dim={span(self.out_dim)}, "
-            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, parameters={self.n_parameters():,}"
+            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, "
+            f"parameters={self.n_parameters():,}"
         )
 
 

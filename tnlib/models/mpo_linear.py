@@ -15,7 +15,7 @@ from tnlib.linalg.trains import tensor_train
 from tnlib.linalg.truncation import Truncation
 from tnlib.models.chain import Chain, core_shapes, span
 from tnlib.models.ladders import ordered, product
-from tnlib.models.sizes import Sizes, per_site, positive
+from tnlib.sizes import Sizes, per_site, positive
 
 _MOST_CORES = 12
 _MOST_FEATURES = 10**9
@@ -147,7 +147,7 @@ class MPOLinear(Chain):
         matrix = self._replay("_matrix").reshape(math.prod(self.out_shape), -1)
         return matrix[: self.out_features, : self.in_features]
 
-    def contract(self) -> Node:  # type: ignore[override]
+    def contract(self) -> Node:
         result = product([*self._data_nodes.values(), *self._mats_env])
         return ordered(result, [node["output"] for node in self._mats_env])
 

@@ -17,8 +17,8 @@ from tnlib.models.chain import Chain, closed, compact, core_shapes, span
 from tnlib.models.chain_init import initial_cores
 from tnlib.models.embedded import EmbeddingLike, embedding_dim, neutral_weights
 from tnlib.models.ladders import applied, marginal, ordered, product
-from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
 from tnlib.models.state_queries import State
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
 
 
 class MPS(State):
@@ -124,7 +124,8 @@ class MPS(State):
             init_method: The default, ``"identity"``, makes each site nearly the identity for
                 every input, so outputs start near 1 at any length. It adapts to the model's
                 embedding; without one it expects a first component of 1, and ``fit`` adapts it to
-                the data; see also ``input_weights``. ``"randn_eye"`` always expects that first component. ``"unit"`` has a
+                the data; see also ``input_weights``.
+                ``"randn_eye"`` always expects that first component. ``"unit"`` has a
                 random orthogonal matrix for each component, and ``"canonical"`` random
                 isometries. The fills of ``Node`` work too.
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
@@ -166,7 +167,11 @@ class MPS(State):
 
         ``fit`` calls this. The parameters stay the same objects.
         """
-        if self._fingerprint is None or self._fingerprint != self._checksum():
+        if (
+            not isinstance(x, Tensor)
+            or self._fingerprint is None
+            or self._fingerprint != self._checksum()
+        ):
             return
         if x.shape[self.n_batches :] != (self.n_inputs, self.phys_dim[self._in_features[0]]):
             return
@@ -243,7 +248,7 @@ class MPS(State):
             blocks.append(block.renormalize(axis=bonds) if renormalize and has_inputs else block)
         return blocks
 
-    def contract(  # type: ignore[override]
+    def contract(
         self,
         inline_input: bool = False,
         inline_mats: bool = False,
@@ -271,7 +276,7 @@ class MPS(State):
             raise ValueError("with no output site, renormalize=True would leave only a sign")
         blocks, edges = self._blocks(renormalize), [node["input"] for node in self.out_env]
         if marginalize_output:
-            return marginal(blocks, edges, embedding_matrices, mpo and mpo.twins())
+            return marginal(blocks, edges, embedding_matrices, None if mpo is None else mpo.twins())
         if embedding_matrices is not None:
             raise ValueError("embedding_matrices needs marginalize_output=True")
         return (
@@ -316,7 +321,8 @@ class MPS(State):
         dims = self.phys_dim
         return (
             f"inputs={self.n_inputs}x{span([dims[site] for site in self._in_features])}, "
-            f"outputs={[dims[site] for site in self.out_features][:8]}, bond_dim={span(self.bond_dim)}, "
+            f"outputs={[dims[site] for site in self.out_features][:8]}, "
+            f"bond_dim={span(self.bond_dim)}, "
             f"boundary={self.boundary!r}, parameters={self.n_parameters():,}"
         )
 

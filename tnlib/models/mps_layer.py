@@ -10,7 +10,7 @@ from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.mps import MPS
-from tnlib.models.sizes import MOST_SITES, Sizes, per_site, positive
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
 
 
 class MPSLayer(MPS):

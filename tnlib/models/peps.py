@@ -12,7 +12,7 @@ from tnlib.graph.node import Device
 from tnlib.models.chain import check_boundary
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
 from tnlib.models.ladders import product, zipped
-from tnlib.models.sizes import MOST_SITES, Sizes, check_total, pair, positive
+from tnlib.sizes import MOST_SITES, Sizes, check_total, pair, positive
 
 _SIDES = ("up", "down", "left", "right")
 _NOISE = 0.1
@@ -93,10 +93,8 @@ class PEPS(EmbeddedNetwork):
         self._divide_inputs(neutral if divides else None)
 
     def _site(self, i: int, j: int) -> Node:
-        (across, along), (wraps_down, wraps_right) = (
-            self.bond_dim,
-            [it == "pbc" for it in self.boundary],
-        )
+        (across, along) = self.bond_dim
+        (wraps_down, wraps_right) = [it == "pbc" for it in self.boundary]
         axes = {
             "input": self.in_dim,
             "left": across * (wraps_right or j > 0),
@@ -119,7 +117,7 @@ class PEPS(EmbeddedNetwork):
     def set_data_nodes(self) -> None:  # type: ignore[override]
         super().set_data_nodes([node["input"] for row in self.grid for node in row], self.n_batches)
 
-    def contract(self, from_side: str = "up", max_bond: int = 32, inline: bool = False) -> Node:  # type: ignore[override]
+    def contract(self, from_side: str = "up", max_bond: int = 32, inline: bool = False) -> Node:
         """Return the output, absorbing one line of the grid after another.
 
         Args:

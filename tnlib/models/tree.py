@@ -18,7 +18,7 @@ from tnlib.linalg.truncation import Truncation
 from tnlib.models.chain import CanonicalReport, span
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
 from tnlib.models.ladders import ordered, product
-from tnlib.models.sizes import MOST_SITES, check_total, per_site, positive
+from tnlib.sizes import MOST_SITES, check_total, per_site, positive
 
 _LINEAR_GAIN = 0.7
 
@@ -33,12 +33,11 @@ def _initial(shape: Sequence[int], is_root: bool, neutral: Tensor | None, **fact
     core = torch.zeros(shape, **factory)
     if core.is_meta:
         return core
-    origin, first = [0] * len(inputs), 0 if is_root else 1
+    origin: list[Any] = [0] * len(inputs)
     std = _LINEAR_GAIN / math.sqrt(max(1, sum(inputs) - len(inputs)))
     for axis in range(len(inputs)):
-        core[(*origin[:axis], slice(1, None), *origin[axis + 1 :], slice(first, None))].normal_(
-            0, std
-        )
+        linear = core[(*origin[:axis], slice(1, None), *origin[axis + 1 :])]
+        linear[:, 0 if is_root else 1 :].normal_(0, std)
     core[(*origin, 0)] = 1
     for axis, size in enumerate(inputs if neutral is not None else ()):
         basis = torch.eye(size, **factory)
@@ -86,10 +85,8 @@ class Tree(EmbeddedNetwork):
             neutral, divides = None, False
         self.layers: list[list[Node]] = []
         for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
-            names, below = (
-                [*["input"] * (len(shape) - 1), "output"],
-                iter(self.layers[-1] if depth else ()),
-            )
+            names = [*["input"] * (len(shape) - 1), "output"]
+            below = iter(self.layers[-1] if depth else ())
             self.layers.append(
                 [ParamNode(shape, names, f"tree_node_({depth},{j})", self) for j in range(count)]
             )
@@ -140,7 +137,7 @@ class Tree(EmbeddedNetwork):
             [edge for node in self.layers[0] for edge in node[:-1]], self.n_batches
         )
 
-    def contract(self, inline: bool = False) -> Node:  # type: ignore[override]
+    def contract(self, inline: bool = False) -> Node:
         """Return the output. ``inline`` is accepted and ignored; the planner chooses the order."""
         results = list(self._data_nodes.values())
         if not results:
@@ -211,7 +208,8 @@ def _checked(
     counts = [positive("sites_per_layer", count, MOST_SITES) for count in sites_per_layer]
     if counts[-1:] != [1] or len(bond_dim) != len(counts):
         raise ValueError(
-            f"expected layers that end in one node, and a shape for each, got {counts} and {bond_dim}"
+            f"expected layers that end in one node, and a shape for each, got {counts} and "
+            f"{bond_dim}"
         )
     if not all(isinstance(shape, Sequence) and len(shape) >= 2 for shape in bond_dim):
         raise ValueError(f"each shape needs inputs and an output, got {bond_dim}")

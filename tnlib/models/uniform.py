@@ -8,7 +8,7 @@ from torch import Tensor
 from tnlib.errors import ShapeError
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
-from tnlib.models.sizes import MOST_SITES, positive, single
+from tnlib.sizes import MOST_SITES, positive, single
 
 
 def repeated(tensor: Tensor | None, n_features: int, rank: int = 3) -> list[Tensor] | None:

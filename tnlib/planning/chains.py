@@ -52,9 +52,6 @@ def find_runs(diagram: Diagram, shapes: Sequence[Shape]) -> list[Run]:
         if len(pair) == len(set(pair)) == 2 and label not in diagram.output
     }
 
-    def across(label: int, position: int) -> int | None:
-        return sum(bonds[label]) - position if label in bonds else None
-
     sites = _find_sites(diagram, shapes, bonds)
     runs = []
     while sites:
@@ -62,15 +59,13 @@ def find_runs(diagram: Diagram, shapes: Sequence[Shape]) -> list[Run]:
         link, batch = sites.pop(start)
         halves: list[list[Link]] = [[link.reversed()], [link]]
         for half in halves:
-            while (label := half[-1].axes[2]) is not None:
-                position = across(label, half[-1].core)
-                if position is None:
-                    break
+            while (bond := half[-1].axes[2]) is not None and bond in bonds:
+                position = sum(bonds[bond]) - half[-1].core
                 if len(shapes[position]) == 1 and _is_static(shapes[position]):
-                    half.append(Link(position, None, (label, None, None)))
+                    half.append(Link(position, None, (bond, None, None)))
                 elif position in sites and sites[position][1] == batch:
                     link = sites.pop(position)[0]
-                    half.append(link if link.axes[0] == label else link.reversed())
+                    half.append(link if link.axes[0] == bond else link.reversed())
                 else:
                     break
         links = _reversed(halves[0][1:]) + halves[1]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, count, pairwise
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tnlib.planning import tables
 from tnlib.planning.builder import Builder
@@ -96,16 +96,14 @@ def _cheapest(builder: Builder, n_rows: int, weight: _Network, features: Feature
 def _ways(
     writer: "_Writer", n_rows: int, weight: _Network, features: Features
 ) -> Iterator[Callable[..., int]]:
-    given = {"n_rows": n_rows, "weight": weight, "features": features}
+    given: dict[str, Any] = {"n_rows": n_rows, "weight": weight, "features": features}
     yield partial(_Writer.aligned, **given, dense=True)
     if max(map(len, features)) == 1 or len({block[-1] for block in features}) > 1:
         return
     yield partial(_Writer.aligned, **given, dense=False)
-    sizes, total, width = (
-        writer.sizes(weight),
-        writer.width(features),
-        writer.width([features[0][-1:]]),
-    )
+    sizes = writer.sizes(weight)
+    total = writer.width(features)
+    width = writer.width([features[0][-1:]])
     for cut in range(1, len(sizes)):
         length = math.prod(sizes[cut:])
         copies = tables.n_copies(total, length)
@@ -237,7 +235,8 @@ class _Writer:
 
     def _merged(self, weight: _Network, fitting: list[bool], features: _Network) -> _Network:
         """Join each open label whose end does not fit with the next, by contracting their holders."""
-        terms, output, group = weight.terms, [], []
+        output: list[int] = []
+        terms, group = weight.terms, []
         for position, (label, fits) in enumerate(zip(weight.output, fitting, strict=True)):
             group.append(label)
             if fits and len(group) > 1:
@@ -259,17 +258,16 @@ class _Writer:
         """Contract the factors after ``cut`` with segments of the features; see ``Regrouping``."""
         builder, (head, tail, crossing) = self.builder, _sides(weight, cut)
         u, x = self._grid(features)
-        length, ranks = (
-            math.prod(self.sizes(weight)[cut:]),
-            [self._size_of(tail)[k] for k in crossing],
-        )
+        length = math.prod(self.sizes(weight)[cut:])
+        ranks = [self._size_of(tail)[k] for k in crossing]
         grouping = tables.regrouping(builder.shapes[u][1], builder.shapes[x][1], length)
         late = builder.reshape(
             self._contract(tail, [*crossing, *weight.output[cut:]]), 0, [math.prod(ranks), length]
         )
         segments = builder.one("regroup", [u, x, late], grouping, tuple(ranks))
         builder.notes.append(
-            f"expansion: regrouped into segments of {length:,}, by {grouping.n_windows:,} shifted windows"
+            f"expansion: regrouped into segments of {length:,}, by {grouping.n_windows:,} shifted "
+            "windows"
         )
         segment, copy, group = next(self.fresh), next(self.fresh), next(self.fresh)
         if grouping.copies == 1:

@@ -98,7 +98,8 @@ class _Lowering:
         for group in waiting.values():
             self._sweep(group, [])
 
-        terms, exponents, places = [], [], {}
+        terms: list[Term] = []
+        exponents, places = [], {}
         for job in jobs:
             for link in job.run.links:
                 places[link.core] = places[link.feature] = len(terms)

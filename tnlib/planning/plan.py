@@ -85,10 +85,10 @@ def make_plan(recorded: Program) -> Plan:
     for step in reversed(program.steps):
         frees = tuple(value for value in {*step.reads, *step.writes} if value not in read)
         read.update(step.reads)
-        call = Call(*step, frees)
+        call = Call(step.kernel, step.reads, step.writes, step.settings, frees)
         if step.kernel == "einsum" and len(step.reads) == 2:
-            inputs, output = step.settings
-            call = call._replace(kernel="pair", settings=(recipe_for(*inputs, output),))
+            (a, b), output = step.settings
+            call = call._replace(kernel="pair", settings=(recipe_for(a, b, output),))
         calls.append(call)
 
     largest = {False: 0, True: 0}

@@ -1,7 +1,6 @@
 """Programs: flat lists of steps over numbered values, with the tensors left out."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,7 +52,7 @@ class Program:
     output: int
     shapes: tuple[Shape, ...]
     notes: tuple[str, ...]
-    kinds: Hashable
+    kinds: tuple[type, ...]
 
     def __repr__(self) -> str:
         return f"Program({len(self.inputs)} inputs, {len(self.steps)} steps)"

@@ -24,10 +24,15 @@ def unroll_stacks(program: Program) -> Program:
             members[step.writes[0]] = [moved[value] for value in step.reads]
         elif step.kernel == "einsum" and (parts := _each_member(builder, step, moved, members)):
             members[step.writes[0]] = parts
-        elif step.kernel == "crop":
-            if builder.shapes[moved[source]] == program.shapes[step.writes[0]]:
-                moved[step.writes[0]] = moved[source]
+        elif step.kernel == "crop" and _changes_nothing(
+            builder, moved[source], moved[step.writes[0]]
+        ):
+            moved[step.writes[0]] = moved[source]
     return builder.finish(moved[program.output])
+
+
+def _changes_nothing(builder: Builder, before: int, after: int) -> bool:
+    return builder.shapes[before] == builder.shapes[after]
 
 
 def _each_member(

@@ -48,7 +48,7 @@ def _points(curve: Any) -> list[tuple[int, float]]:
     ]
     if not points or any(accuracy is None for _, accuracy in points):
         raise ValueError("a curve needs points with an accuracy; prune with labelled data")
-    return sorted(points)  # type: ignore[arg-type]
+    return sorted(points)
 
 
 def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:

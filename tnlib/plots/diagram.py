@@ -128,17 +128,12 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
         if labelled:
             ax.text(*point, text, fontsize=8, zorder=4, **_TEXT, **style)
 
-    is_row, backed = (
-        all(point[1] == 0 for point in at.values()),
-        {"facecolor": "white", "edgecolor": "none", "pad": 1.5},
-    )
+    is_row = all(point[1] == 0 for point in at.values())
+    backed = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
     for a, b, label in graph.edges(data="label"):
-        ends = sorted([at[a], at[b]], key=lambda point: point[0])
-        write(
-            _draw_bond(ax, *ends, a is not b and (not is_row or ends[1][0] - ends[0][0] < 1.01)),
-            label,
-            bbox=backed,
-        )
+        left, right = sorted([at[a], at[b]], key=lambda point: point[0])
+        is_straight = a is not b and (not is_row or right[0] - left[0] < 1.01)
+        write(_draw_bond(ax, left, right, is_straight), label, bbox=backed)
     for node, point in at.items():
         if not isinstance(node, Node):
             ax.text(*point, f"⋯\n{node[1]}", fontsize=8, zorder=4, bbox=backed, **_TEXT)

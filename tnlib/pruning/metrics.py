@@ -103,7 +103,7 @@ def from_weights(bonds: Sequence[Bond]) -> Factors:
         tensor = tensors[end.node]
         for other in ends_at[end.node]:
             if other != end and across[other] in sent:
-                tensor = torch.tensordot(tensor, sent[across[other]], ([other.axis], [0]))  # type: ignore[arg-type]
+                tensor = torch.tensordot(tensor, sent[across[other]], ([other.axis], [0]))
                 tensor = tensor.movedim(-1, other.axis)
         factor = normalized(torch.linalg.qr(end.as_matrix(tensor), mode="r").R.T)[0]
         size, rank = factor.shape

@@ -12,10 +12,10 @@ from torch import nn
 
 from tnlib.devices import DeviceLike, usable
 from tnlib.linalg.chains import exact
-from tnlib.models.sizes import positive
 from tnlib.pruning import metrics
 from tnlib.pruning.balancing import Balancing
 from tnlib.pruning.bonds import find_bonds, n_parameters
+from tnlib.sizes import positive
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation, measure
 from tnlib.training.loop import HELD_OUT
 from tnlib.training.processes import World

@@ -13,9 +13,9 @@ from torch import nn
 from tqdm import tqdm
 
 from tnlib.devices import DeviceLike, usable
-from tnlib.models.sizes import positive
 from tnlib.pruning.bonds import ParameterCount, find_bonds, n_parameters, sizes_of
 from tnlib.pruning.once import budget_of, prune, within
+from tnlib.sizes import positive
 from tnlib.training.evaluation import Evaluation, measure
 from tnlib.training.history import History
 from tnlib.training.loop import HELD_OUT, fit, training_data

@@ -14,7 +14,9 @@ from tnlib.pruning.once import budget_of, prune
 
 def _linear_layers(module: nn.Module, names: Sequence[str] | None) -> list[str]:
     """Subclasses of ``nn.Linear``, and layers with tied weights, are left alone."""
-    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    uses = Counter[Any](
+        parameter for _, parameter in module.named_parameters(remove_duplicate=False)
+    )
     found = [
         name for name, m in module.named_modules() if type(m) is nn.Linear and uses[m.weight] == 1
     ]

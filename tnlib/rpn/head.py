@@ -10,15 +10,16 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
 from tnlib.graph.replay import in_parts
-from tnlib.models.sizes import positive
 from tnlib.planning.plan import readable_bytes
 from tnlib.rpn.expansions.base import Expansion
 from tnlib.rpn.expansions.basic import IdentityExpansion
 from tnlib.rpn.normalization import of_normalized
+from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, initial_values
 from tnlib.rpn.reconciliations.basic import IdentityReconciliation
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
+from tnlib.sizes import positive
 
 _MOST_CHANNELS = 1024
 
@@ -73,11 +74,9 @@ class RPNHead(TensorNetwork):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.m, self.n, self.channels = (
-            positive("m", m),
-            positive("n", n),
-            positive("channels", channels, _MOST_CHANNELS),
-        )
+        self.m = positive("m", m)
+        self.n = positive("n", n)
+        self.channels = positive("channels", channels, _MOST_CHANNELS)
         self.memory_budget = positive("memory_budget", memory_budget)
         self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
         self.expansion = _part("expansion", expansion, Expansion, IdentityExpansion)
@@ -114,7 +113,8 @@ class RPNHead(TensorNetwork):
         return (
             f"{self.expansion} with {self.reconciliation}, from {self.m} inputs to "
             f"{self._features.size:,} features, needs a tensor of {needed}, but memory_budget is "
-            f"{readable_bytes(self.memory_budget)}. Use TensorTrainReconciliation, lower the order, "
+            f"{readable_bytes(self.memory_budget)}. Use TensorTrainReconciliation, lower the "
+            "order, "
             "postprocess the expansion with 'layer_norm' alone, or raise memory_budget"
         )
 
@@ -156,7 +156,7 @@ class RPNHead(TensorNetwork):
         """Return the ranks of the weight."""
         return self.bonds() if self.reconciliation.is_prunable else []
 
-    def contract(self) -> Node:  # type: ignore[override]
+    def contract(self) -> Node:
         """Return the mean over the channels of the weight times the features."""
         data = list(self._data_nodes.values())
         features = Factorized([Block([data[i] for i in block]) for block in self._features.blocks])
@@ -229,9 +229,9 @@ class RPNHead(TensorNetwork):
         return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
 
-def _part(name: str, given: Any, kind: type, default: type) -> Any:
+def _part(name: str, given: Any, kind: Any, default: Any) -> Any:
     if given is not None and not isinstance(given, kind):
         raise TypeError(
             f"{name} must be an instance of a subclass of {kind.__name__}, got {given!r}"
         )
-    return (default() if given is None else given).claimed()
+    return Part.claimed(default() if given is None else given)

@@ -45,10 +45,8 @@ class RPNLayer(nn.Module):
         sizes = [(head.m, head.n) for head in heads]
         if len({size[0] if fusion == "concat" else size for size in sizes}) > 1:
             raise ShapeError(f"heads of the sizes {sizes} cannot be joined by {fusion!r}")
-        self.m, self.n = (
-            heads[0].m,
-            sum(head.n for head in heads) if fusion == "concat" else heads[0].n,
-        )
+        self.m = heads[0].m
+        self.n = sum(head.n for head in heads) if fusion == "concat" else heads[0].n
         if fusion == "learned":
             self.head_weights = nn.Parameter(
                 heads[0]._like().new_full((len(heads),), 1 / len(heads))

@@ -59,7 +59,8 @@ class IdentityRemainder(Remainder):
     def bind(self, m: int, n: int) -> None:
         if m != n:
             raise ShapeError(
-                f"IdentityRemainder needs as many outputs as inputs, got {m} -> {n}; use LinearRemainder"
+                f"IdentityRemainder needs as many outputs as inputs, got {m} -> {n}; use "
+                "LinearRemainder"
             )
         super().bind(m, n)
 

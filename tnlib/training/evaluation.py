@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tnlib.devices import DeviceLike, device_of, usable
 from tnlib.errors import TrainingError
-from tnlib.models.sizes import positive
+from tnlib.sizes import positive
 from tnlib.training.cleaning import length
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.processes import World

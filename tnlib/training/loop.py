@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, device_of, usable
-from tnlib.models.sizes import positive
+from tnlib.sizes import positive
 from tnlib.training import resuming
 from tnlib.training.cleaning import length
 from tnlib.training.evaluation import Evaluation, Tally, measure
@@ -114,7 +114,9 @@ def fit(
     run = _Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed)
     if saved is not None:
         run.restore(saved[1])
-    run.train(epochs, patience, progress, lambda: checkpoint and run.save(checkpoint, shape))
+    run.train(
+        epochs, patience, progress, lambda: run.save(checkpoint, shape) if checkpoint else None
+    )
     return run.history
 
 
@@ -238,11 +240,9 @@ class _Run:
         self.world.from_main(lambda: resuming.write(path, self.model, state))
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.seed, self.history, self.best = (
-            state["seed"],
-            History(**state["history"]),
-            state["best"],
-        )
+        self.seed = state["seed"]
+        self.history = History(**state["history"])
+        self.best = state["best"]
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         self.stepper.n_steps = len(self.history) * self.source.n_batches(self.batch_size)
         if self.schedule.scheduler is not None:

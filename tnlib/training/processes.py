@@ -84,5 +84,5 @@ def current_world() -> World:
                 int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
             )
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()

@@ -19,8 +19,8 @@ from tnlib.linalg.splitting import thin_svd
 from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
 from tnlib.models.convolutional import Convolutional
-from tnlib.models.sizes import positive
 from tnlib.planning.plan import readable_bytes
+from tnlib.sizes import positive
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.evaluation import measure
 from tnlib.training.history import History
@@ -118,16 +118,13 @@ class _Sweeper:
 def _start(model: MPS, features: list[Tensor]) -> _Sweeper:
     """Merge the output into the site before it; or, if it is first, into the one after."""
     cores = [core.to(features[0].dtype).to(features[0].device) for core in model.flat_cores()]
-    (output,) = model.out_features or [None]
-    if output is None:
+    if not model.out_features:
         return _Sweeper(cores, features, 0, cores[0].unsqueeze(2))
+    (output,) = model.out_features
     if output == 0:
-        sweeper = _Sweeper(
-            chains.mirrored(cores[1:]),
-            features[::-1],
-            len(features) - 1,
-            torch.tensordot(*chains.mirrored(cores[:2]), 1),
-        )  # type: ignore[call-arg,arg-type]
+        *others, last, end = chains.mirrored(cores)
+        center = torch.tensordot(last, end, 1)
+        sweeper = _Sweeper([*others, last], features[::-1], len(others), center)
         sweeper.is_turned = True
         return sweeper
     center = torch.tensordot(cores[output - 1], cores.pop(output), 1)
@@ -142,7 +139,8 @@ def _check(model: Any) -> None:
     )
     if not is_plain or model.boundary != "obc" or len(model.out_features) > 1 or model.n_inputs < 2:
         raise ValueError(
-            "sweeps need an MPSLayer or MPS with open ends, two or more inputs, and at most one output"
+            "sweeps need an MPSLayer or MPS with open ends, two or more inputs, and at most one "
+            "output"
         )
     if (
         model.in_features != sorted(model.in_features)
@@ -192,15 +190,13 @@ def fit_sweeps(
         positive(name, value)
     if not 0 <= cutoff < 1:
         raise ValueError(f"cutoff must be in [0, 1), got {cutoff}")
-    source, held_out = (
-        as_source(data, model),
-        None if validation is None else as_source(validation, model),
-    )
+    source = as_source(data, model)
+    held_out = None if validation is None else as_source(validation, model)
     needed = source.n_samples * model.n_inputs * max_bond * model._like().element_size()
     if needed > model.memory_budget:
         raise MemoryError(model._over_budget(readable_bytes(needed)))
     task, (x, y) = infer_task(model, source, loss), source.sample(source.n_samples)
-    model.adapt_to(x) if isinstance(x, Tensor) else None
+    model.adapt_to(x)
     shape = (-1, *[node.size("input") for node in model.out_env])
 
     def solve(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
@@ -228,15 +224,14 @@ def fit_sweeps(
             for leg, n_moves in enumerate(
                 (len(sweeper.ahead), model.n_inputs - 1, len(sweeper.behind))
             ):
-                sweeper.turn() if leg else None
+                if leg:
+                    sweeper.turn()
                 for _ in range(n_moves):
                     sweeper.advance(solve, keep)
                     bar.update()
             model.set_flat_cores(sweeper.cores(solve, keep, bool(model.out_features)))
-            history.add(
-                measure(model, source, task, World()),
-                held_out and measure(model, held_out, task, World()),
-            )
+            validated = None if held_out is None else measure(model, held_out, task, World())
+            history.add(measure(model, source, task, World()), validated)
             history.seconds.append(time.perf_counter() - started)
             bar.set_postfix_str(history.latest())
     return history

@@ -60,9 +60,12 @@ class Task:
             error = output - y.reshape(output.shape)
             return (error.abs() if error.is_complex() else error).square().mean()
         if self.kind == "binary":
-            logits, targets = output.real.reshape(len(y)), y.reshape(len(y)) * (1 - smoothing) + smoothing / 2
+            logits = output.real.reshape(len(y))
+            targets = y.reshape(len(y)) * (1 - smoothing) + smoothing / 2
             return functional.binary_cross_entropy_with_logits(logits, targets.to(logits))
-        return functional.cross_entropy(output.real, self._labels(output, y), label_smoothing=smoothing)
+        return functional.cross_entropy(
+            output.real, self._labels(output, y), label_smoothing=smoothing
+        )
 
     def n_correct(self, output: Tensor, y: Any) -> Tensor:
         output = output.detach().real

@@ -31,7 +31,7 @@ class FusedSweep(torch.autograd.Function):
         return ends, exponents, *[spare_of(weights, spare).clone() for spare in layout.spares]
 
     @staticmethod
-    def backward(ctx: Any, grad_ends: Tensor, _: Tensor, *grad_spares: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad_ends: Tensor, _: Tensor, *grad_spares: Tensor) -> Any:
         states, exponents, x, *weights = ctx.saved_tensors
         layout, needs = ctx.layout, ctx.needs_input_grad[1:]
         if torch.is_grad_enabled() or not is_plain(grad_ends):

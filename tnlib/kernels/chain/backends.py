@@ -28,9 +28,9 @@ def backend_for(layout: ChainLayout, x: Tensor) -> ModuleType:
 
         return cpu
     # Triton is opt-in until it has passed the tests on a real GPU.
-    if x.is_cuda and x.dtype == torch.float32 and os.environ.get("TNLIB_TRITON") == "1":
-        if layout.n_rows == len(layout.arms) and layout.widest <= _WIDEST_FOR_TRITON:
-            from tnlib.kernels.chain import gpu
+    is_wanted = x.is_cuda and x.dtype == torch.float32 and os.environ.get("TNLIB_TRITON") == "1"
+    if is_wanted and layout.n_rows == len(layout.arms) and layout.widest <= _WIDEST_FOR_TRITON:
+        from tnlib.kernels.chain import gpu
 
-            return gpu
+        return gpu
     return portable

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ def _n_states(layout: ChainLayout) -> int:
 
 
 def _launch(
-    kernel: object,
+    kernel: Any,
     layout: ChainLayout,
     x: Tensor,
     weights: Sequence[Tensor],
@@ -46,14 +47,10 @@ def _launch(
         if len(weights) == 1
         else torch.cat([w.detach().view(-1) for w in weights])
     )
-    grid, bond = (
-        (-(-len(x) // BLOCK), len(layout.arms)),
-        max(16, 1 << (layout.widest - 1).bit_length()),
-    )
+    grid = (-(-len(x) // BLOCK), len(layout.arms))
+    bond = max(16, 1 << (layout.widest - 1).bit_length())
     sizes = {"batch": len(x), "n_columns": layout.n_columns, "n_ends": layout.n_ends}
-    with torch.cuda.device(
-        x.device if x.is_cuda else -1
-    ):  # Triton's interpreter takes CPU tensors.
+    with torch.cuda.device_of(x):
         kernel[grid](
             flat,
             x.detach(),
@@ -63,7 +60,7 @@ def _launch(
             **options,
             BLOCK=BLOCK,
             BOND=bond,
-        )  # type: ignore[index]
+        )
 
 
 def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
@@ -101,10 +98,8 @@ def backward(
     needs_weights: bool,
 ) -> list[Tensor]:
     """Return the gradients of ``x`` and of each weight. Those that are not needed are empty."""
-    grad_x, flat = (
-        x.new_zeros(x.shape if needs_x else 0),
-        x.new_zeros(sum(layout.sizes) * needs_weights),
-    )
+    grad_x = x.new_zeros(x.shape if needs_x else 0)
+    flat = x.new_zeros(sum(layout.sizes) * needs_weights)
     tensors = (grad_ends.contiguous(), saved, flat, grad_x)
     _launch(
         gpu_kernels.backward, layout, x, weights, *tensors, FOR_WEIGHTS=needs_weights, FOR_X=needs_x

@@ -48,11 +48,9 @@ def forward(
     arm = tl.program_id(1)
     samples = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, lanes = samples < batch, tl.arange(0, BOND)[None, :]
-    s, last, mirrored = (
-        tl.load(arms + 4 * arm),
-        tl.load(arms + 4 * arm + 1),
-        tl.load(arms + 4 * arm + 2),
-    )
+    s = tl.load(arms + 4 * arm)
+    last = tl.load(arms + 4 * arm + 1)
+    mirrored = tl.load(arms + 4 * arm + 2)
     state = tl.where(live[:, None] & (lanes == 0), 1.0, 0.0)
     total = tl.zeros([BLOCK], tl.int32)
     while s < last:
@@ -93,11 +91,9 @@ def backward(
     arm = tl.program_id(1)
     samples = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, lanes = samples < batch, tl.arange(0, BOND)[None, :]
-    first, s, mirrored = (
-        tl.load(arms + 4 * arm),
-        tl.load(arms + 4 * arm + 1),
-        tl.load(arms + 4 * arm + 2),
-    )
+    first = tl.load(arms + 4 * arm)
+    s = tl.load(arms + 4 * arm + 1)
+    mirrored = tl.load(arms + 4 * arm + 2)
     ends = grad_ends + samples[:, None] * n_ends + tl.load(arms + 4 * arm + 3) + lanes
     grad = tl.load(ends, mask=live[:, None] & (lanes < tl.load(sites + 6 * s - 2)), other=0.0)
     while s > first:

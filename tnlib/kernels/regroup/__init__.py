@@ -48,7 +48,7 @@ class _Fused(torch.autograd.Function):
         return segments
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         (*tensors, dots), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or not is_plain(grad):
             return None, None, *torch.func.vjp(partial(_portable, *ctx.settings), *tensors)[1](grad)
@@ -71,7 +71,7 @@ def regroup(
         A tensor of shape ``(copies * n_segments, *ranks, batch)``.
     """
     tensors = (u, x, weights)
-    if can_inspect(x) and len(x) and x.dtype in (torch.float32, torch.float64):
-        if all(is_plain(t) and t.is_cpu and t.dtype == x.dtype for t in tensors):
-            return _Fused.apply(plan, ranks, *tensors)
+    is_compiled = can_inspect(x) and len(x) and x.dtype in (torch.float32, torch.float64)
+    if is_compiled and all(is_plain(t) and t.is_cpu and t.dtype == x.dtype for t in tensors):
+        return _Fused.apply(plan, ranks, *tensors)
     return _portable(plan, ranks, *tensors)

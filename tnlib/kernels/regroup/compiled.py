@@ -141,10 +141,8 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
                 for j in range(width):
                     plain[i * padded + j] = x[(sample + i) * width + j]
             for r in range(rank):
-                of_rank, out_row = (
-                    (grad_dots, r * step, rank * step),
-                    grad_weights[task][r * span :],
-                )
+                of_rank = (grad_dots, r * step, rank * step)
+                out_row = grad_weights[task][r * span :]
                 _add_weight_gradient(
                     n_windows, stride, count, of_rank, (plain, ZERO, padded), spare, out_row
                 )

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tnlib.models.sizes import positive
 from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
+from tnlib.sizes import positive
 
 MOST_ORDER = 32
 

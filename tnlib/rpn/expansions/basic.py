@@ -10,9 +10,9 @@ from torch import Tensor
 from tnlib.embeddings import harmonics
 from tnlib.errors import ShapeError
 from tnlib.kernels.modes import can_inspect
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
 from tnlib.rpn.parts import check_positive
+from tnlib.sizes import positive
 
 MOST_TERMS = 10_000
 

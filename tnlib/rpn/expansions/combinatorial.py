@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.regroup import indices
-from tnlib.models.sizes import positive
 from tnlib.planning.tables import Table
 from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
 from tnlib.rpn.expansions.densities import log_normal
+from tnlib.sizes import positive
 
 _MOST_ENTRIES = 10**8
 
@@ -37,7 +37,8 @@ class CombinatorialExpansion(Expansion):
         }
         if (entries := sum(k * count for k, count in counts.items())) > _MOST_ENTRIES:
             raise ValueError(
-                f"subsets of {m} inputs have {entries:,} entries, and the limit is {_MOST_ENTRIES:,}; lower d"
+                f"subsets of {m} inputs have {entries:,} entries, and the limit is "
+                f"{_MOST_ENTRIES:,}; lower d"
             )
         return counts
 

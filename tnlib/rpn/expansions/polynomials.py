@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import Expansion, by_feature
 from tnlib.rpn.expansions.basic import MOST_TERMS, check_in_range
+from tnlib.sizes import positive
 
 
 class Recurrence(NamedTuple):

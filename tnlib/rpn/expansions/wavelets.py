@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import Powers, by_feature
 from tnlib.rpn.expansions.basic import MOST_TERMS
 from tnlib.rpn.parts import check_positive
+from tnlib.sizes import positive
 
 
 class WaveletExpansion(Powers):
@@ -103,10 +103,8 @@ class RickerWaveletExpansion(WaveletExpansion):
         self.sigma = sigma
 
     def wavelet(self, x: Tensor) -> Tensor:
-        scale, exponent = (
-            2 / (math.sqrt(3 * self.sigma) * math.pi**0.25),
-            x * x * (-0.5 / self.sigma**2),
-        )
+        scale = 2 / (math.sqrt(3 * self.sigma) * math.pi**0.25)
+        exponent = x * x * (-0.5 / self.sigma**2)
         return (exponent * (2 * scale) + scale) * exponent.exp()
 
 

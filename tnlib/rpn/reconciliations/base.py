@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tnlib.graph import Block, Factorized, Node
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import Structure
 from tnlib.rpn.parts import Part
+from tnlib.sizes import positive
 
 Fill = Callable[[tuple[int, ...]], Tensor]
 

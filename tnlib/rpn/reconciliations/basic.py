@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 
 from tnlib.graph import Block, Factorized, Node, entrywise
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import Structure
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, constant, normal
+from tnlib.sizes import positive
 
 Nodes = Mapping[str, Node]
 
@@ -122,11 +122,9 @@ class HypernetReconciliation(Reconciliation):
 
     def __init__(self, l: int = 64, hidden_dim: int = 128, static: bool = True) -> None:  # noqa: E741
         super().__init__()
-        self.l, self.hidden_dim, self.static = (
-            positive("l", l),
-            positive("hidden_dim", hidden_dim),
-            static,
-        )
+        self.l = positive("l", l)
+        self.hidden_dim = positive("hidden_dim", hidden_dim)
+        self.static = static
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         hidden, trains = self.hidden_dim, not self.static
@@ -149,11 +147,9 @@ class RandomMatrixHypernetReconciliation(Reconciliation):
 
     def __init__(self, r: int = 2, l: int = 64, hidden_dim: int = 128) -> None:  # noqa: E741
         super().__init__()
-        self.r, self.l, self.hidden_dim = (
-            positive("r", r),
-            positive("l", l),
-            positive("hidden_dim", hidden_dim),
-        )
+        self.r = positive("r", r)
+        self.l = positive("l", l)
+        self.hidden_dim = positive("hidden_dim", hidden_dim)
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         r, hidden = self.r, self.hidden_dim

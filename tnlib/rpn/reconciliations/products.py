@@ -2,8 +2,8 @@
 
 import math
 
-from tnlib.models.sizes import positive
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, constant
+from tnlib.sizes import positive
 
 _ORDERS = {"outer": ("p", "q", "s", "t"), "kronecker": ("p", "s", "q", "t")}
 _MOST_TRIAL_DIVISORS = 10**7

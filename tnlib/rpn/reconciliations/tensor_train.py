@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tnlib.graph import Block, Factorized, Node, narrow
-from tnlib.models.sizes import positive
 from tnlib.rpn.expansions.base import Structure
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, normal
+from tnlib.sizes import positive
 
 
 def _factor_sizes(features: Structure) -> tuple[int, ...]:

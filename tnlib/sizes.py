@@ -1,4 +1,4 @@
-"""Checks the sizes that models are given."""
+"""Checks the sizes and counts that users give."""
 
 from collections.abc import Sequence
 from numbers import Integral

@@ -1,0 +1,33 @@
+"""Prints the tables of docs/performance.md. Run nothing else meanwhile."""
+
+import argparse
+import importlib
+import warnings
+
+import torch
+
+from tests.benchmarks.timing import hardware
+
+PARTS = [
+    "mps.speed",
+    "mps.resources",
+    "rpn.speed",
+    "rpn.resources",
+    "rpn.pairs",
+    "models.speed",
+    "models.operations",
+    "models.linear",
+    "workflows.speed",
+]
+
+parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+parser.add_argument("--device", default="cpu", help="on cuda, only the first and third run")
+args = parser.parse_args()
+
+warnings.simplefilter("ignore")
+print(hardware(args.device))
+for part in args.parts or (PARTS if args.device == "cpu" else ["mps.speed", "rpn.speed"]):
+    module, name = part.split(".")
+    torch.manual_seed(2718)
+    getattr(importlib.import_module(f"tests.benchmarks.{module}"), name)(args.device)

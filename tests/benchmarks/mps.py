@@ -1,0 +1,120 @@
+"""MPSLayer beside TensorKrowch."""
+
+import functools
+import tempfile
+
+import tensorkrowch as tk
+import torch
+
+import tnlib as tn
+from tests.benchmarks.timing import (
+    extra_memory,
+    fastest,
+    inference,
+    matrix_product_rate,
+    medians,
+    ratio,
+    table,
+    training_step,
+)
+from tests.helpers import run_python
+
+# inline_input, inline_mats and auto_unbind. The fastest is chosen for each row.
+FLAGS = {
+    "default": (False, False, False),
+    "unbind": (False, False, True),
+    "mats": (False, True, True),
+    "inline": (True, True, False),
+}
+SIZES = [  # Inputs, d, bond, batch.
+    (784, 3, 10, 64),
+    (784, 3, 10, 512),
+    (200, 2, 4, 32),
+    (2000, 4, 4, 512),
+    (2000, 2, 16, 128),
+    (200, 4, 32, 32),
+    (784, 3, 32, 64),
+    (200, 2, 64, 512),
+    (784, 3, 64, 32),
+]
+START = {"init_method": "randn_eye", "std": 1e-6}
+
+
+def compare(run, n, d, bond, batch, device):
+    x = tn.embeddings.poly(torch.rand(batch, n, device=device), d - 1)
+
+    def peer(inline_input, inline_mats, auto_unbind):
+        model = tk.models.MPSLayer(n + 1, d, 10, bond, device=device, **START)
+        model.auto_unbind = auto_unbind
+        options = {"inline_input": inline_input, "inline_mats": inline_mats}
+        model.trace(x[:1], **options)
+        return run(model, x, **options)
+
+    name, theirs = fastest({name: functools.partial(peer, *flags) for name, flags in FLAGS.items()})
+    ours = run(tn.models.MPSLayer(n + 1, d, 10, bond, device=device, **START), x)
+    return name, *medians(ours, theirs, seconds=3 if bond == 10 else 1)
+
+
+def speed(device):
+    rate = matrix_product_rate(device)
+
+    def rows(run, sizes, passes):
+        for n, d, bond, batch in sizes:
+            flags, ours, theirs = compare(run, n, d, bond, batch, device)
+            share = passes * 2 * n * d * bond**2 * batch / ours / rate
+            yield n, d, bond, batch, *ratio(ours, theirs), flags, f"{share:.0%}"
+
+    header = [
+        "inputs",
+        "d",
+        "bond",
+        "batch",
+        "tnlib, ms",
+        "TensorKrowch, ms",
+        "ratio",
+        "its flags",
+        f"share of {rate / 1e9:,.0f} GFLOP/s",
+    ]
+    sizes = SIZES if device == "cpu" else [SIZES[0], (784, 3, 64, 1024)]
+    table("MPSLayer: a training step with plain Adam", header, rows(training_step, sizes, 3))
+    table(
+        "MPSLayer: inference",
+        header,
+        rows(inference, [(784, 3, 10, batch) for batch in (1, 64, 1000)], 1),
+    )
+
+
+def resources(device):
+    def memory():
+        for n, bond, batch in [(784, 10, 2048), (784, 40, 2048), (7840, 10, 2048)]:
+            setup = f"m, x = tn.models.MPSLayer({n + 1}, 3, 10, {bond}), torch.ones({batch}, {n}, 3); m(x[:64]).sum().backward()"
+            found = [
+                extra_memory(setup, work) for work in ("m(x).sum().backward()", "inference(m, x)()")
+            ]
+            yield n, bond, batch, *[f"{value:.0f}" for value in (4e-6 * n * bond * batch, *found)]
+
+    table(
+        "MPSLayer: extra memory, MB",
+        ["inputs", "bond", "batch", "batch x sites x bond", "training", "inference"],
+        memory(),
+    )
+    code = """
+        import time, torch
+        times = [time.perf_counter()]
+        import tnlib as tn
+        times.append(time.perf_counter())
+        model = tn.models.MPSLayer(785, 3, 10, 10)
+        times.append(time.perf_counter())
+        model(torch.ones(64, 784, 3)).sum().backward()
+        print(*[f"{b - a:.2f}" for a, b in zip(times, [*times[1:], time.perf_counter()])])
+    """
+    with tempfile.TemporaryDirectory() as cache:
+        rows = (
+            [name, *run_python(code, NUMBA_CACHE_DIR=cache).stdout.split()]
+            for name in ("empty", "filled")
+        )
+        table(
+            "Starting up, seconds",
+            ["kernel cache", "import after torch", "build 785 sites", "first step"],
+            rows,
+        )

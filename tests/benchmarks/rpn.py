@@ -1,0 +1,136 @@
+"""RPN layers beside tinyBIG."""
+
+import functools
+import inspect
+import re
+import statistics
+
+import torch
+
+import tnlib as tn
+from tests import peers
+from tests.benchmarks.timing import extra_memory, medians, ms, ratio, table, training_step
+from tests.contract.cases import EXPANSIONS, RECONCILIATIONS
+from tnlib import rpn
+
+THEIR_NAMES = {
+    "b_spline": "bspline",
+    "haar_wavelet": "harr_wavelet",
+    "do_g_wavelet": "dog_wavelet",
+    "eye": "constant_eye",
+    "low_rank": "lorr",
+}
+
+
+def their_class(module, name):
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+    stem, _, kind = words.rpartition("_")
+    return getattr(module, f"{THEIR_NAMES.get(stem, stem)}_{kind}", None)
+
+
+def speed(device):
+    x = torch.randn(64, 784, device=device)
+    step = functools.partial(training_step, optimizer=torch.optim.AdamW)
+
+    def rows():
+        ours = tn.rpn.taylor_network().to(device)
+        theirs = peers.tinybig_taylor(peers.QUICKSTART).to(device)
+        yield (
+            "784-64-64-10, 9,330 parameters",
+            *ratio(*medians(step(ours, x), step(theirs, x, device=device), seconds=4)),
+        )
+        if device == "cuda":
+            data = (torch.randn(6400, 784), torch.randint(10, (6400,)))
+            peer_step = step(theirs, x, device=device)
+            epochs = (
+                lambda: tn.fit(ours, data, epochs=1, progress=False),
+                lambda: [peer_step() for _ in range(100)],
+            )
+            yield "the same, 100 steps through fit", *ratio(*medians(*epochs))
+        for m, n, p, q in [
+            (500, 60, 6, 167),
+            (500, 60, 10, 8350),
+            (784, 64, 8, 49),
+            (784, 64, 4, 7693),
+            (784, 64, 8, 38465),
+            (1000, 32, 4, 1001),
+        ]:
+            head = rpn.RPNHead(
+                m,
+                n,
+                rpn.TaylorExpansion(postprocess="layer_norm"),
+                rpn.DualLPHMReconciliation(p, q, 5),
+                device=device,
+            )
+            data = torch.randn(64, m, device=device)
+            peer = peers.tinybig_taylor([(m, n, p, q)]).to(device)
+            yield (
+                f"one head, {m} to {n}, p={p}, q={q}",
+                *ratio(*medians(step(head, data), step(peer, data, device=device))),
+            )
+
+    table(
+        "RPN: a training step at batch 64 with plain AdamW",
+        ["model", "tnlib, ms", "tinyBIG, ms", "ratio"],
+        rows(),
+    )
+
+
+def resources(device):
+    builds = {
+        "the 9,330-parameter network": "tn.rpn.taylor_network()",
+        "the same in tinyBIG": "peers.tinybig_taylor(peers.QUICKSTART)",
+        "order 3, 784 to 64, tensor train": (
+            "tn.rpn.RPNHead(784, 64, tn.rpn.TaylorExpansion(3, postprocess='layer_norm'), "
+            "tn.rpn.TensorTrainReconciliation())"
+        ),
+    }
+    setup = "from tests import peers; m, x = {}, torch.randn(64, 784); training_step(tn.rpn.taylor_network([64, 64]), x[:, :64])()"
+    rows = (
+        [name, f"{extra_memory(setup.format(build), 's = training_step(m, x); s(); s()'):.0f}"]
+        for name, build in builds.items()
+    )
+    table("RPN: extra memory of training at batch 64", ["model", "MB"], rows)
+
+
+def pairs(device):
+    """Time every expansion with every reconciliation that tinyBIG can run too."""
+    peer, m, n = peers.tinybig(), 96, 32
+    x, times = torch.randn(64, m, requires_grad=True), {}
+    for first in EXPANSIONS.keys() - {
+        "ExtendedExpansion",
+        "NestedExpansion",
+        "LinearExpansion",
+        "CombinatorialExpansion",
+    }:
+        for second, kind in RECONCILIATIONS.items():
+            theirs = their_class(peer.expansion, first), their_class(peer.reconciliation, second)
+            if theirs[1] is not None:
+                options = (
+                    {"hidden_dim": 16} if "hidden_dim" in inspect.signature(kind).parameters else {}
+                )
+                ours = rpn.RPNHead(m, n, EXPANSIONS[first](), kind(**options), bias=True)
+                other = peers.tinybig_model(
+                    [(m, n, theirs[0](), theirs[1](enable_bias=True, **options), {})]
+                )
+                times[first, second] = medians(
+                    training_step(ours, x), training_step(other, x), seconds=0.015
+                )
+
+    def rows(position):
+        for name in sorted({pair[position] for pair in times}):
+            own = [value for pair, value in times.items() if pair[position] == name]
+            ratios = [theirs / ours for ours, theirs in own]
+            yield (
+                name,
+                ms(statistics.median(ours for ours, _ in own)),
+                *[f"{f(ratios):.1f}x" for f in (min, statistics.median, max)],
+            )
+
+    for position, (kind, other) in enumerate(
+        [("expansion", "reconciliation"), ("reconciliation", "expansion")]
+    ):
+        title = f"RPN: each {kind} over every {other}, a training step from {m} to {n} at batch 64"
+        table(
+            title, [kind, "tnlib, median ms", "lowest ratio", "median", "highest"], rows(position)
+        )
