@@ -10,12 +10,20 @@ from torch import Tensor, nn
 from tnlib.models import ConvMPSLayer
 
 
-def mlp(dims: Sequence[int] = (784, 256, 10), *, bias: bool = True) -> nn.Sequential:
-    """Return a perceptron with these widths and ReLU between its layers."""
+def mlp(
+    dims: Sequence[int] = (784, 256, 10), *, dropout: float = 0.0, bias: bool = True
+) -> nn.Sequential:
+    """Return a perceptron with these widths, and ReLU and any dropout between its layers."""
     if len(dims) < 2:
         raise ValueError(f"dims must hold at least the numbers of inputs and outputs, got {dims}")
-    layers = [part for m, n in pairwise(dims) for part in (nn.Linear(m, n, bias=bias), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers[:-1])
+    layers: list[nn.Module] = [nn.Flatten()]
+    for m, n in pairwise(dims[:-1]):
+        layers += [
+            nn.Linear(m, n, bias=bias),
+            nn.ReLU(),
+            *([nn.Dropout(dropout)] if dropout else []),
+        ]
+    return nn.Sequential(*layers, nn.Linear(dims[-2], dims[-1], bias=bias))
 
 
 def cnn(n_classes: int = 10) -> nn.Sequential:

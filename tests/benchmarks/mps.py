@@ -87,7 +87,10 @@ def speed(device):
 def resources(device):
     def memory():
         for n, bond, batch in [(784, 10, 2048), (784, 40, 2048), (7840, 10, 2048)]:
-            setup = f"m, x = tn.models.MPSLayer({n + 1}, 3, 10, {bond}), torch.ones({batch}, {n}, 3); m(x[:64]).sum().backward()"
+            setup = (
+                f"m, x = tn.models.MPSLayer({n + 1}, 3, 10, {bond}), torch.ones({batch}, {n}, 3)"
+            )
+            setup += "; m(x[:64]).sum().backward()"
             found = [
                 extra_memory(setup, work) for work in ("m(x).sum().backward()", "inference(m, x)()")
             ]

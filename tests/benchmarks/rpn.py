@@ -85,7 +85,8 @@ def resources(device):
             "tn.rpn.TensorTrainReconciliation())"
         ),
     }
-    setup = "from tests import peers; m, x = {}, torch.randn(64, 784); training_step(tn.rpn.taylor_network([64, 64]), x[:, :64])()"
+    setup = "from tests import peers; m, x = {}, torch.randn(64, 784)"
+    setup += "; training_step(tn.rpn.taylor_network([64, 64]), x[:, :64])()"
     rows = (
         [name, f"{extra_memory(setup.format(build), 's = training_step(m, x); s(); s()'):.0f}"]
         for name, build in builds.items()

@@ -113,8 +113,8 @@ def test_a_long_model_survives_copying_pickling_and_a_new_process(tmp_path):
     ):
         assert_near(other(x), model(x), 1e-6)
     torch.save([model, x, model(x).detach()], tmp_path / "all.pt")
-    code = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert torch.allclose(m(x), y)"
-    run_python(code, tmp_path / "all.pt")
+    code = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False)"
+    run_python(f"{code}; assert torch.allclose(m(x), y)", tmp_path / "all.pt")
 
 
 def test_transforms_and_low_precision_modes_at_785_sites(device):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import tnlib
 from tnlib.cli import commands
 
-_DATA = "digits, mnist, fashion-mnist, or an .npz file with the arrays x and y (and x_test and y_test, if you have them)"
+_DATA = "digits, mnist, fashion-mnist, or an .npz file of x and y, and perhaps x_test and y_test"
 
 
 class _Parser(ArgumentParser):

@@ -150,9 +150,8 @@ def demo(args: Namespace) -> None:
         flush=True,
     )
     model.trace(torch.zeros(128, x.shape[1], device=_device(args)))
-    print(
-        f"{'stage':<10}{'test accuracy' if splits.test else 'accuracy':>14}{'parameters':>12}{'seconds':>9}"
-    )
+    measured = "test accuracy" if splits.test else "accuracy"
+    print(f"{'stage':<10}{measured:>14}{'parameters':>12}{'seconds':>9}")
     for stage in ("train", "prune", "retrain"):
         started = time.perf_counter()
         if stage == "prune":

@@ -141,4 +141,5 @@ class BornMachine(MPS):
         }
 
     def extra_repr(self) -> str:
-        return f"sites={self.n_features}x{self.n_categories}, bond_dim={span(self.bond_dim)}, parameters={self.n_parameters():,}"
+        sites = f"sites={self.n_features}x{self.n_categories}"
+        return f"{sites}, bond_dim={span(self.bond_dim)}, parameters={self.n_parameters():,}"

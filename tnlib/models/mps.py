@@ -188,8 +188,9 @@ class MPS(State):
     @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their size."""
-        narrowness = max(1.0, 10 / statistics.mean(self.bond_dim or [10]))
-        return min(1e-2, 0.2 * min(narrowness, 3) / self.n_features)
+        width = min(max(statistics.mean(self.bond_dim or [10]), 3), 10) / 10
+        height = max(statistics.median(self.phys_dim), 5) / 5
+        return min(1e-2, 0.2 / (self.n_features * width * height))
 
     @property
     def n_inputs(self) -> int:
