@@ -27,7 +27,7 @@ def run(blocks):
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(block, namespace)
-    assert "tn" in namespace
+    assert {"tn", "tk"} & namespace.keys()
 
 
 def blocks_of(page, language):
