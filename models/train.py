@@ -13,7 +13,7 @@ import tnlib as tn
 
 HERE = Path(__file__).parent
 RECIPE = {"validation": 0.05, "loss": nn.CrossEntropyLoss(label_smoothing=0.1)}
-WARP = tn.RandomWarp((28, 28), strength=0.1)
+WARP = tn.RandomWarp((28, 28), strength=0.14)
 
 
 def trained(model, data, **options):
@@ -22,8 +22,8 @@ def trained(model, data, **options):
 
 
 def mps_mnist(data):
-    model = tn.models.MPSLayer(785, out_dim=10, bond_dim=20, embedding=tn.embeddings.Unit(3))
-    return trained(model, data, epochs=30, augment=WARP)
+    model = tn.models.MPSLayer(785, out_dim=10, bond_dim=24, embedding=tn.embeddings.Poly(1))
+    return trained(model, data, epochs=40, augment=WARP)
 
 
 def mps_mnist_pruned(data):

@@ -7,10 +7,9 @@ from torch.utils._pytree import tree_leaves
 
 from tests.contract.cases import CASES
 from tests.helpers import assert_near
-from tnlib.kernels import modes
+from tnlib.kernels import layer_norm, modes
 from tnlib.kernels.chain import portable
 from tnlib.linalg import splitting
-from tnlib.rpn import normalization
 
 MISSING_ON_APPLE = ("frexp", "linalg_eig", "logspace", "take", "heaviside", "svd", "qr", "legendre")
 WAITS_FOR_THE_DEVICE = ("_local_scalar_dense", "nonzero", "is_nonzero")
@@ -34,7 +33,7 @@ def test_the_portable_path_needs_nothing_that_apple_lacks(name, monkeypatch):
     expected = model(x)
     monkeypatch.setattr(modes, "transforming", lambda: True)  # Nothing may look at values.
     monkeypatch.setattr("tnlib.kernels.chain.backend_for", lambda *_: portable)
-    monkeypatch.setattr(normalization, "_widest", lambda device: torch.float32)
+    monkeypatch.setattr(layer_norm, "_widest", lambda device: torch.float32)
     with LikeApple():
         output = model(x)
         output.sum().backward()

@@ -28,8 +28,10 @@ def check_regroup(n_rows, width, length, rank, batch):
     expected = reference(plan, *inputs)
     probe = torch.randn_like(expected)
     wanted = torch.autograd.grad(expected, inputs, probe)
-    for function in (regroup.regroup, regroup._portable):
-        output = function(plan, (rank,), *inputs)
+    for output in (
+        regroup.regroup(plan, (rank,), *inputs),
+        regroup._portable((plan, (rank,)), *inputs),
+    ):
         assert_near(output, expected)
         for grad, reference_grad in zip(
             torch.autograd.grad(output, inputs, probe), wanted, strict=True

@@ -10,10 +10,10 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
 from tnlib.graph.replay import in_parts
+from tnlib.kernels import layer_norm
 from tnlib.planning.plan import readable_bytes
 from tnlib.rpn.expansions.base import Expansion
 from tnlib.rpn.expansions.basic import IdentityExpansion
-from tnlib.rpn.normalization import of_normalized
 from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, initial_values
@@ -172,8 +172,9 @@ class RPNHead(TensorNetwork):
         factors = self.expansion.factors(
             self.expansion.preprocess(x) if self.expansion.preprocess else x
         )
-        return of_normalized(
-            lambda padded: self._replay("contract", padded), factors, self._features
+        padded, blocks = [layer_norm.with_ones(factor) for factor in factors], self._features.blocks
+        return layer_norm.normalized(
+            blocks, self._features.size, self._replay("contract", padded), *padded
         )
 
     def _product_within_budget(self, x: Tensor) -> Tensor:

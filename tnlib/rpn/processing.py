@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from tnlib.kernels.layer_norm import EPS
+
 Step = str | nn.Module
 Steps = Step | Sequence[Step] | None
-LAYER_NORM_EPS = 1e-5
 
 
 class _Function(nn.Module):
@@ -18,7 +19,7 @@ class _Function(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.name == "exp":
             return x.exp()
-        return nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPS)
+        return nn.functional.layer_norm(x, x.shape[-1:], eps=EPS)
 
     def extra_repr(self) -> str:
         return self.name

@@ -55,7 +55,9 @@ def _products(layout: ChainLayout, x: Tensor, weights: list[Tensor]) -> Sequence
     elif torch.compiler.is_compiling():
         results = chain_operator(layout.text, x, weights, keep)[:2]
         results = (results[0], results[1].detach())
-    elif backend_for(layout, x) is portable or not (len(x) and all(map(is_plain, [x, *weights]))):
+    elif backend_for(layout, x) is portable or not (
+        x.shape[0] and all(map(is_plain, [x, *weights]))
+    ):
         results = portable.products(layout, x, weights)
     elif keep:
         return FusedSweep.apply(layout, x, *weights)

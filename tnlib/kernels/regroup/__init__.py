@@ -1,13 +1,14 @@
 """Multiplies segments of an outer product by weights, without forming the product."""
 
-from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tnlib.kernels.modes import cacheable, can_inspect, is_plain
+from tnlib.kernels import fusing
+from tnlib.kernels.modes import cacheable
 from tnlib.planning.tables import Regrouping, Table
 
 
@@ -26,8 +27,9 @@ def gather(table: Table, flat: Tensor) -> Tensor:
 
 
 def _portable(
-    plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor
+    settings: tuple[Regrouping, tuple[int, ...]], u: Tensor, x: Tensor, weights: Tensor
 ) -> Tensor:
+    plan, ranks = settings
     margin, batch, device = plan.width - plan.stride, x.shape[0], x.device
     windows = functional.pad(weights, (margin, margin)).unfold(1, plan.width, plan.stride)
     dots = (windows.transpose(0, 1).flatten(0, 1) @ x.T).view(plan.n_windows, len(weights), batch)
@@ -37,22 +39,12 @@ def _portable(
     return total.index_add(0, indices(plan.targets, device), pieces).view(len(total), *ranks, batch)
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, plan: Regrouping, ranks: tuple[int, ...], *tensors: Tensor) -> Tensor:
-        from tnlib.kernels.regroup import cpu  # Importing Numba takes a while.
+def _cpu(name: str) -> Any:
+    """Return a function of the CPU back end, which imports Numba only when it is called."""
+    return lambda *args: getattr(import_module("tnlib.kernels.regroup.cpu"), name)(*args)
 
-        segments, dots = cpu.forward(plan, ranks, *tensors)
-        ctx.settings, ctx.pull_back = (plan, ranks), cpu.backward
-        ctx.save_for_backward(*tensors, dots)
-        return segments
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (*tensors, dots), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or not is_plain(grad):
-            return None, None, *torch.func.vjp(partial(_portable, *ctx.settings), *tensors)[1](grad)
-        return None, None, *ctx.pull_back(ctx.settings[0], *tensors, dots, grad, needs)
+_KERNEL = fusing.Fusable(_portable, _cpu("forward"), _cpu("backward"))
 
 
 def regroup(
@@ -70,8 +62,4 @@ def regroup(
     Returns:
         A tensor of shape ``(copies * n_segments, *ranks, batch)``.
     """
-    tensors = (u, x, weights)
-    is_compiled = can_inspect(x) and len(x) and x.dtype in (torch.float32, torch.float64)
-    if is_compiled and all(is_plain(t) and t.is_cpu and t.dtype == x.dtype for t in tensors):
-        return _Fused.apply(plan, ranks, *tensors)
-    return _portable(plan, ranks, *tensors)
+    return fusing.call(_KERNEL, (plan, ranks), u, x, weights)

@@ -15,6 +15,8 @@ from tnlib.kernels.regroup import compiled
 from tnlib.kernels.simd import VECTOR_BYTES
 from tnlib.planning.tables import Regrouping
 
+Settings = tuple[Regrouping, tuple[int, ...]]
+
 
 @lru_cache(maxsize=128)
 def _tables(
@@ -65,38 +67,31 @@ def _launch(tables: tuple[Any, ...], *arrays: np.ndarray) -> None:
     jit.launch(compiled, tables, arrays, n_tasks=len(tables[0]), scratch=int(tables[4][-1]))
 
 
-def forward(
-    plan: Regrouping, ranks: tuple[int, ...], u: Tensor, x: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
+def forward(settings: Settings, u: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return the segments, and the windows' dot products for ``backward``."""
+    plan, ranks = settings
     tables, inputs = _prepare(plan, u, x, weights, False)
     (*_, rank, n_windows, _, n_targets, pitch, _), dtype = tables[-1], inputs[0].dtype
     dots, segments = [jit.aligned(n * rank * pitch, dtype) for n in (n_windows, n_targets)]
     _launch(tables, *inputs, dots, segments, dots[:0], dots[:0], np.empty((1, 0), dtype))
-    return torch.from_numpy(
-        segments.reshape(n_targets, *ranks, pitch)[..., : len(x)]
-    ), torch.from_numpy(dots)
+    unpadded = segments.reshape(n_targets, *ranks, pitch)[..., : x.shape[0]]
+    return torch.from_numpy(unpadded), torch.from_numpy(dots)
 
 
 def backward(
-    plan: Regrouping,
-    u: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    dots: Tensor,
-    grad: Tensor,
-    needs: Sequence[bool],
+    settings: Settings, tensors: Sequence[Tensor], dots: Tensor, grad: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
     """Return the gradients of ``u``, ``x`` and the weights, or None where not needed."""
+    (plan, _), (u, x, weights) = settings, tensors
     tables, inputs = _prepare(plan, u, x, weights, True)
     pitch, dtype, margin = tables[-1][-2], inputs[0].dtype, plan.width - plan.stride
     padded = np.zeros((*grad.shape[:-1], pitch), dtype)
-    padded[..., : len(x)] = grad.numpy(force=True)
+    padded[..., : x.shape[0]] = grad.numpy(force=True)
     grad_u, grad_x = [
         np.empty(t.shape if need else 0, dtype) for t, need in zip((u, x), needs, strict=False)
     ]
     replicas = np.zeros((len(tables[0]), len(inputs[2]) * needs[2]), dtype)
     _launch(tables, *inputs, dots.numpy(), padded.ravel(), grad_u.ravel(), grad_x.ravel(), replicas)
-    total = (replicas[0] if len(replicas) == 1 else replicas.sum(0)).reshape(len(weights), -1)
+    total = (replicas[0] if len(replicas) == 1 else replicas.sum(0)).reshape(weights.shape[0], -1)
     grads = (grad_u, grad_x, total[:, margin : margin + plan.length])
     return [torch.from_numpy(g) if need else None for g, need in zip(grads, needs, strict=True)]
