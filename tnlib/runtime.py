@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels import chain, dense, regroup, scaling
+from tnlib.kernels.chain.layer import layer
 from tnlib.linalg import splitting
 from tnlib.planning.plan import Plan
 
@@ -20,6 +21,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "entrywise": dense.entrywise,
     "gather": regroup.gather,
     "identity": dense.identity,
+    "layer": layer,
     "log_abs": scaling.log_abs,
     "narrow": dense.narrow,
     "ones": dense.ones,

@@ -50,7 +50,9 @@ def compare(run, n, d, bond, batch, device):
         model.trace(x[:1], **options)
         return run(model, x, **options)
 
-    name, theirs = fastest({name: functools.partial(peer, *flags) for name, flags in FLAGS.items()})
+    # Its stacked forms hold a matrix for each site and sample, and then take minutes a step.
+    tried = FLAGS if batch * n * bond**2 < 1e8 or device != "cpu" else {"inline": FLAGS["inline"]}
+    name, theirs = fastest({name: functools.partial(peer, *flags) for name, flags in tried.items()})
     ours = run(tn.models.MPSLayer(n + 1, d, 10, bond, device=device, **START), x)
     return name, *medians(ours, theirs, seconds=3 if bond == 10 else 1)
 

@@ -92,8 +92,9 @@ def test_one_plan_serves_every_batch_size_until_the_structure_changes():
     for size in (1, 500, 37):
         assert model(torch.rand(size, 11, 2)).shape == (size, 3)
     assert make_plan.cache_info() == before
+    plan = model.explain()
     model.canonicalize(rank=2)
-    assert "(batch, 2)" in model.explain()
+    assert model.explain() != plan
 
 
 def test_options_attributes_and_modes_are_never_replayed_stale():

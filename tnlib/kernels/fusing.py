@@ -15,32 +15,32 @@ class Fusable(NamedTuple):
 
     Attributes:
         portable: In torch. It serves other devices and dtypes, transforms and double backward.
-        forward: On the CPU. Returns the result, and a tensor for ``backward``.
-        backward: Takes ``(settings, tensors, that tensor, grad, needs)``.
+        forward: On the CPU, from ``(settings, keep, *tensors)``. Returns the result, then tensors
+            that ``backward`` needs if ``keep`` is set.
+        backward: Takes ``(settings, tensors, those tensors, grad, needs)``.
     """
 
     portable: Callable[..., Tensor]
-    forward: Callable[..., tuple[Tensor, Tensor]]
+    forward: Callable[..., tuple[Tensor, ...]]
     backward: Callable[..., Sequence[Tensor | None]]
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Fusable, settings: Any, *tensors: Tensor) -> Tensor:
-        result, state = kernel.forward(settings, *tensors)
+        result, *state = kernel.forward(settings, True, *tensors)
         ctx.kernel, ctx.settings = kernel, settings
-        ctx.save_for_backward(*tensors, state)
+        ctx.save_for_backward(*tensors, *state)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        *tensors, state = ctx.saved_tensors
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        tensors, state = saved[: len(needs)], saved[len(needs) :]
         if torch.is_grad_enabled() or not is_plain(grad):
             grads = torch.func.vjp(partial(ctx.kernel.portable, ctx.settings), *tensors)[1](grad)
         else:
-            grads = ctx.kernel.backward(
-                ctx.settings, tensors, state, grad, ctx.needs_input_grad[2:]
-            )
+            grads = ctx.kernel.backward(ctx.settings, tensors, state, grad, needs)
         return None, None, *grads
 
 
@@ -51,6 +51,6 @@ def call(kernel: Fusable, settings: Any, *tensors: Tensor) -> Tensor:
         t.numel() and t.is_cpu and t.dtype == first.dtype and is_plain(t) for t in tensors
     ):
         return kernel.portable(settings, *tensors)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
         return _Fused.apply(kernel, settings, *tensors)
-    return kernel.forward(settings, *tensors)[0]
+    return kernel.forward(settings, False, *tensors)[0]

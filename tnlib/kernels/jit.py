@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from ctypes import addressof, c_char
 from itertools import pairwise
 from typing import Any
 
@@ -55,8 +56,10 @@ def cut_batch(batch: int, length: int, n_parts: int) -> list[tuple[int, int]]:
 
 def aligned(n: int, dtype: np.dtype) -> np.ndarray:
     """Allocate through NumPy, which asks for huge pages and so saves most page faults."""
+    if not n:
+        return np.empty(0, dtype)
     raw = np.empty(n + VECTOR_BYTES // dtype.itemsize, dtype)
-    skip = -raw.__array_interface__["data"][0] % VECTOR_BYTES // dtype.itemsize
+    skip = -addressof(c_char.from_buffer(raw)) % VECTOR_BYTES // dtype.itemsize
     return raw[skip : skip + n]
 
 

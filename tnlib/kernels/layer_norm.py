@@ -42,7 +42,9 @@ def _portable(settings: Settings, outputs: Tensor, *factors: Tensor) -> Tensor:
 
 
 @np.errstate(all="ignore")
-def _forward(settings: Settings, outputs: Tensor, *factors: Tensor) -> tuple[Tensor, Tensor]:
+def _forward(
+    settings: Settings, keep: bool, outputs: Tensor, *factors: Tensor
+) -> tuple[Tensor, Tensor]:
     """NumPy takes a quarter of torch's time for each of these small steps."""
     y = outputs.numpy(force=True)
     state = np.empty((1 + len(factors), 2, len(y) - 1, 1))
@@ -61,11 +63,11 @@ def _forward(settings: Settings, outputs: Tensor, *factors: Tensor) -> tuple[Ten
 def _backward(
     settings: Settings,
     tensors: Sequence[Tensor],
-    saved: Tensor,
+    saved: Sequence[Tensor],
     grad: Tensor,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    (blocks, size), state, y = settings, saved.numpy(), tensors[0].numpy(force=True)
+    (blocks, size), state, y = settings, saved[0].numpy(), tensors[0].numpy(force=True)
     (mean, scale), sums, grad_y = state[0], state[1:], np.empty(y.shape, y.dtype)
     scaled = np.multiply(grad.numpy(force=True), scale.astype(y.dtype), out=grad_y[:-1])
     grad_y[-1] = np.einsum("b,bn->n", -mean[:, 0].astype(y.dtype), scaled)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from opt_einsum import get_symbol
 
 from tnlib.planning.factorized import expand_products
+from tnlib.planning.junctions import fuse_junction
 from tnlib.planning.lowering import lower
 from tnlib.planning.pairs import recipe_for
 from tnlib.planning.program import Batch, Program, Shape, Step, numel
@@ -79,7 +80,7 @@ def make_plan(recorded: Program) -> Plan:
         program = lower(unroll_stacks(recorded))
     if program is None or not any(step.kernel == "sweep" for step in program.steps):
         program = lower(recorded)
-    program = stack_like_steps(program)
+    program = fuse_junction(stack_like_steps(program))
 
     read, calls = {program.output}, []
     for step in reversed(program.steps):
@@ -108,7 +109,7 @@ def _describe(step: Step) -> str:
         inputs, output = step.settings
         *given, wanted = ["".join(map(get_symbol, labels)) for labels in (*inputs, output)]
         return f"{','.join(given)}->{wanted}"
-    if step.kernel == "sweep":
+    if step.kernel in ("sweep", "layer"):
         lengths = [sum(site.column >= 0 for site in arm.sites) for arm in step.settings[0].arms]
         return f"fused chain of {' + '.join(map(str, lengths))} sites"
     return ""

@@ -100,6 +100,7 @@ RULES: dict[str, Callable[..., Sequence[Shape]]] = {
     "product": lambda n_rows, weights, features, *shapes: [(shapes[0][0], n_rows)],
     "regroup": lambda plan, ranks, u, x, _: [(plan.copies * plan.n_segments, *ranks, x[0])],
     "unflatten": lambda axis, sizes, shape: [(*shape[:axis], *sizes, *shape[axis + 1 :])],
+    "layer": lambda layout, through, x, *_: [(x[0], layout.spares[0].shape[1])],
     "log_abs": lambda placements, shape, *exponents: [shape],
     "normalize": lambda axes, shape: [shape, _without(shape, *axes)],
     "permute": lambda order, shape: [tuple(shape[axis] for axis in order)],
@@ -123,8 +124,10 @@ def flops(step: Step, shapes: Sequence[Shape], batch: int = BATCH) -> int:
         return 0
     if step.kernel == "einsum":
         return 2 * numel(tuple(label_sizes(step.settings[0], reads).values()), batch)
-    if step.kernel == "sweep":
-        return 2 * batch * sum(arm.multiply_adds for arm in step.settings[0].arms)
+    if step.kernel in ("sweep", "layer"):
+        return (
+            2 * batch * sum(arm.multiply_adds for arm in step.settings[step.kernel == "layer"].arms)
+        )
     if step.kernel == "regroup":
         plan, (rank, _) = step.settings[0], reads[2]
         return 2 * numel(
@@ -138,6 +141,8 @@ def flops(step: Step, shapes: Sequence[Shape], batch: int = BATCH) -> int:
 def temporaries(step: Step, shapes: Sequence[Shape]) -> list[Shape]:
     """Return the shapes of the larger tensors that a step allocates."""
     results = [] if step.kernel in VIEWS else [shapes[value] for value in step.writes]
+    if step.kernel == "layer":
+        results.append((results[0][0], step.settings[1].n_ends))
     if step.kernel == "regroup":
         plan, (batch, _), (rank, _) = step.settings[0], *[shapes[v] for v in step.reads[1:]]
         results += [(plan.n_windows, rank, plan.width), *[(plan.rows.array.size, rank, batch)] * 3]

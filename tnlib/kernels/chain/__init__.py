@@ -14,6 +14,15 @@ from tnlib.kernels.modes import is_plain, transforming
 from tnlib.planning.layout import ChainLayout
 
 
+def check_weights(layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]) -> None:
+    """Compiled code trusts the layout, and ``functional_call`` can pass anything."""
+    for weight, size in zip(weights, layout.sizes, strict=True):
+        if weight.numel() != size:
+            raise ShapeError(f"expected a weight of {size} elements, got {tuple(weight.shape)}")
+        if weight.device != x.device:
+            raise RuntimeError(f"the model is on {weight.device} but its input is on {x.device}")
+
+
 def sweep(layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor) -> list[Tensor]:
     """Multiply out every arm of a layout.
 
@@ -27,14 +36,10 @@ def sweep(layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor) -> l
         For each arm, a mantissa ``(*batch, rows * width)`` and a base-2 exponent ``(*batch,)``,
         then the layout's spares.
     """
+    check_weights(layout, x, weights)
     batch, dtype = x.shape[:n_batches], x.dtype
-    for weight, size in zip(weights, layout.sizes, strict=True):
+    for weight in weights:
         dtype = torch.promote_types(dtype, weight.dtype)
-        # Compiled code trusts the layout, and functional_call can pass anything.
-        if weight.numel() != size:
-            raise ShapeError(f"expected a weight of {size} elements, got {tuple(weight.shape)}")
-        if weight.device != x.device:
-            raise RuntimeError(f"the model is on {weight.device} but its input is on {x.device}")
     x = x.reshape(math.prod(batch), layout.n_columns).to(dtype).contiguous()
     ends, exponents, *spares = _products(layout, x, [w.to(dtype).contiguous() for w in weights])
 

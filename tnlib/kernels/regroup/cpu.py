@@ -67,7 +67,9 @@ def _launch(tables: tuple[Any, ...], *arrays: np.ndarray) -> None:
     jit.launch(compiled, tables, arrays, n_tasks=len(tables[0]), scratch=int(tables[4][-1]))
 
 
-def forward(settings: Settings, u: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def forward(
+    settings: Settings, keep: bool, u: Tensor, x: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return the segments, and the windows' dot products for ``backward``."""
     plan, ranks = settings
     tables, inputs = _prepare(plan, u, x, weights, False)
@@ -79,7 +81,11 @@ def forward(settings: Settings, u: Tensor, x: Tensor, weights: Tensor) -> tuple[
 
 
 def backward(
-    settings: Settings, tensors: Sequence[Tensor], dots: Tensor, grad: Tensor, needs: Sequence[bool]
+    settings: Settings,
+    tensors: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    grad: Tensor,
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """Return the gradients of ``u``, ``x`` and the weights, or None where not needed."""
     (plan, _), (u, x, weights) = settings, tensors
@@ -91,7 +97,9 @@ def backward(
         np.empty(t.shape if need else 0, dtype) for t, need in zip((u, x), needs, strict=False)
     ]
     replicas = np.zeros((len(tables[0]), len(inputs[2]) * needs[2]), dtype)
-    _launch(tables, *inputs, dots.numpy(), padded.ravel(), grad_u.ravel(), grad_x.ravel(), replicas)
+    _launch(
+        tables, *inputs, saved[0].numpy(), padded.ravel(), grad_u.ravel(), grad_x.ravel(), replicas
+    )
     total = (replicas[0] if len(replicas) == 1 else replicas.sum(0)).reshape(weights.shape[0], -1)
     grads = (grad_u, grad_x, total[:, margin : margin + plan.length])
     return [torch.from_numpy(g) if need else None for g, need in zip(grads, needs, strict=True)]
