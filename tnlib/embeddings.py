@@ -26,9 +26,12 @@ def _check_tensor(data: Tensor) -> None:
 
 
 def _check_range(data: Tensor, high: float, what: str) -> None:
-    if can_inspect(data) and ((data < 0) | (data > high)).any():
-        low, top = data.nan_to_num().min().item(), data.nan_to_num().max().item()
-        raise ValueError(f"{what} takes values in [0, {high}], got values from {low} to {top}")
+    if can_inspect(data) and data.numel():
+        low, top = [end.item() for end in data.detach().aminmax()]
+        if math.isnan(low):
+            _check_range(data.nan_to_num(), high, what)
+        elif low < 0 or top > high:
+            raise ValueError(f"{what} takes values in [0, {high}], got values from {low} to {top}")
 
 
 def _components(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -103,10 +106,10 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
     scales = [
         float(_check_size("base", base)) ** (i + 1) for i in range(_check_size("level", level))
     ]
-    digits = [
-        (data * scale).floor().remainder(base).masked_fill(data >= 1, base - 1) for scale in scales
-    ]
-    return _components(digits, axis)
+    digits = _components(
+        [(data.detach() * scale).floor_().remainder_(base) for scale in scales], axis
+    )
+    return digits.masked_fill_((data >= 1).unsqueeze(axis), base - 1)
 
 
 def basis(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:

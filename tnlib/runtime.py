@@ -39,6 +39,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "take": dense.take,
     "tile": dense.tile,
     "unbind": dense.unbind,
+    "weigh": dense.weigh,
     "with_number": dense.with_number,
 }
 

@@ -55,10 +55,12 @@ def _model_row(name):
 
         def peer(options, run=run, x=x):
             other = theirs()
-            if "PEPS" in name:  # Its own start gives zeros and NaN gradients.
+            if "PEPS" in name:  # Its own start gives zeros, and its SVDs NaN gradients.
                 for parameter in other.parameters():
                     parameter.data.normal_(0, 0.4)
             other.trace(x[:1], **options)
+            for parameter in other.parameters() if "PEPS" in name else ():
+                parameter.register_hook(torch.nan_to_num)
             return run(other, x, **options)
 
         candidates = {i: functools.partial(peer, options) for i, options in enumerate(flags)}

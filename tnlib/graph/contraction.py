@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import is_batch, numbered
 from tnlib.graph.edge import Edge, sizes_differ
 from tnlib.graph.node import Node
 from tnlib.graph.recorder import apply
+from tnlib.planning.program import Labels
 
 
 def check_nodes(*nodes: Any) -> None:
@@ -17,26 +19,37 @@ def check_nodes(*nodes: Any) -> None:
             raise TypeError(f"expected a Node, got {type(node).__name__}")
 
 
-def _contracted(
-    name: str, nodes: Sequence[Node], inputs: Sequence[Sequence[int]], output: Sequence[int]
-) -> Node:
-    """Contract by labels. Each axis of the result is the first that has its label."""
-    operands = [node._operand() for node in nodes]
-    first: dict[int, tuple[Node, int, int]] = {}
-    for node, operand, labels in zip(nodes, operands, inputs, strict=True):
-        for axis, (label, size) in enumerate(zip(labels, operand.shape, strict=True)):
-            other, other_axis, other_size = first.setdefault(label, (node, axis, size))
-            if size != other_size and sizes_differ(size, other_size):
-                raise ShapeError(
-                    f"{other.name}[{other.axes_names[other_axis]}] has size {other_size}, "
-                    f"but {node.name}[{node.axes_names[axis]}] has size {size}"
-                )
+class _Pattern(NamedTuple):
+    """A contraction by labels. A place is the number of a node and of one of its axes."""
+
+    inputs: tuple[Labels, ...]
+    output: Labels
+    matches: tuple[tuple[int, int, int, int], ...]  # Two places that must agree in size.
+    origins: tuple[tuple[int, int], ...]  # For each axis of the result, the first with its label.
+
+
+def _pattern(inputs: Sequence[Sequence[int]], output: Sequence[int]) -> _Pattern:
+    first: dict[int, tuple[int, int]] = {}
+    places = [(k, (i, axis)) for i, labels in enumerate(inputs) for axis, k in enumerate(labels)]
+    matches = [(*first[k], *place) for k, place in places if first.setdefault(k, place) != place]
     number = {label: i for i, label in enumerate(first)}
-    renumbered = tuple([tuple([number[label] for label in labels]) for labels in inputs])
-    (value,) = apply("einsum", operands, renumbered, tuple([number[label] for label in output]))
-    origins = [first[label] for label in output]
-    stems = [node._stems[axis] for node, axis, _ in origins]
-    return Node._result(name, nodes[0], value, stems, [n._ports[axis] for n, axis, _ in origins])
+    *renumbered, result = [tuple(number[label] for label in labels) for labels in (*inputs, output)]
+    return _Pattern(tuple(renumbered), result, tuple(matches), tuple(first[k] for k in output))
+
+
+def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
+    operands = [node._operand() for node in nodes]
+    for i, axis, j, other in pattern.matches:
+        size, other_size = operands[i].shape[axis], operands[j].shape[other]
+        if size != other_size and sizes_differ(size, other_size):
+            raise ShapeError(
+                f"{nodes[i].name}[{nodes[i].axes_names[axis]}] has size {size}, "
+                f"but {nodes[j].name}[{nodes[j].axes_names[other]}] has size {other_size}"
+            )
+    (value,) = apply("einsum", operands, pattern.inputs, pattern.output)
+    stems = [nodes[i]._stems[axis] for i, axis in pattern.origins]
+    ports = [nodes[i]._ports[axis] for i, axis in pattern.origins]
+    return Node._result(name, nodes[0], value, stems, ports)
 
 
 def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
@@ -45,20 +58,25 @@ def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
     return [(i, j) for i, j in pairs if node1 is not node2 or i < j]
 
 
-def _over(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]], name: str) -> Node:
+@lru_cache(maxsize=1024)
+def _between(
+    first: tuple[str, ...], second: tuple[str, ...], pairs: tuple[tuple[int, int], ...]
+) -> _Pattern:
     """Sum over pairs of axes, and align the batch axes that have the same name."""
-    labels = list(range(node1.rank))
-    others = list(range(node1.rank, node1.rank + node2.rank))
+    labels, others = range(len(first)), list(range(len(first), len(first) + len(second)))
     for i, j in pairs:
         others[j] = i
-    names, batch = numbered(node2._stems), []
-    for i, axis_name in enumerate(numbered(node1._stems)):
-        if is_batch(axis_name) and axis_name in names:
-            others[names.index(axis_name)] = i
+    names, batch = numbered(second), []
+    for i, name in enumerate(numbered(first)):
+        if is_batch(name) and name in names:
+            others[names.index(name)] = i
             batch.append(i)
     rest = [label for label in labels if label not in others]
-    output = batch + rest + [label for label in others if label >= node1.rank]
-    return _contracted(name, [node1, node2], [labels, others], output)
+    return _pattern([labels, others], batch + rest + [k for k in others if k >= len(first)])
+
+
+def _over(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]], name: str) -> Node:
+    return _contracted(name, (node1, node2), _between(node1._stems, node2._stems, tuple(pairs)))
 
 
 def _over_bonds(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]]) -> Node:
@@ -68,7 +86,7 @@ def _over_bonds(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]]) -> N
     for i, j in pairs:
         labels[j] = i
     output = [label for label in labels if labels.count(label) == 1]
-    return _contracted("contract_edges", [node1], [labels], output)
+    return _contracted("contract_edges", [node1], _pattern([labels], output))
 
 
 def get_shared_edges(node1: Node, node2: Node) -> list[Edge]:
@@ -149,4 +167,5 @@ def einsum(string: str, *nodes: Node) -> Node:
             axes[0][0].partner is axes[1][0] or axes[0][0].members_meet(axes[1][0])
         ):
             raise ValueError(f"{letter!r} is summed, so it must name the two ends of one bond")
-    return _contracted("einsum", nodes, [list(map(ord, t)) for t in terms], list(map(ord, output)))
+    labels = [list(map(ord, term)) for term in terms]
+    return _contracted("einsum", nodes, _pattern(labels, list(map(ord, output))))

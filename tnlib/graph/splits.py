@@ -54,7 +54,13 @@ def split(
         )
     order = [*batch, *left, *right]
     a, b = apply(
-        "split", [permute(node, order)._operand()], len(batch), len(left), mode, side, rule
+        "split",
+        [(node if order == list(range(node.rank)) else permute(node, order))._operand()],
+        len(batch),
+        len(left),
+        mode,
+        side,
+        rule,
     )
 
     axes = [(node._stems[axis], node._ports[axis]) for axis in order]

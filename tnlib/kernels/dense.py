@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tnlib.planning.pairs import Recipe
+from tnlib.planning.pairs import Recipe, recipe_if_plain
 
 Axes = tuple[int, ...]
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -22,6 +22,10 @@ def _promoted(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def einsum(inputs: tuple[Axes, ...], output: Axes, *tensors: Tensor) -> Tensor:
     """Contract one or two tensors, whose labels are below 52."""
+    if len(tensors) == 1 and len(output) == len(inputs[0]):
+        return tensors[0].permute(tuple(map(inputs[0].index, output)))
+    if len(tensors) == 2 and (recipe := recipe_if_plain(inputs, output)):
+        return pair(recipe, *tensors)
     pairs = zip(_promoted(tensors), inputs, strict=True)
     return torch.einsum(*[item for pair in pairs for item in pair], output)
 
@@ -51,6 +55,14 @@ def pair(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:
         a = _arranged(a, recipe.a_order, batch + left + [1] * len(right))
         result = a * _arranged(b, recipe.b_order, batch + [1] * len(left) + right)
     return result if recipe.out_order is None else result.permute(recipe.out_order)
+
+
+def weigh(
+    order: Axes, lacking: Axes, summed: Axes, out_order: Axes, large: Tensor, small: Tensor
+) -> Tensor:
+    """Contract by broadcasting. ``large`` keeps its layout, so a batch that lies last vectorizes."""
+    shape = [1 if axis in lacking else size for axis, size in enumerate(large.shape)]
+    return (large * small.permute(order).contiguous().view(shape)).sum(summed).permute(out_order)
 
 
 def arithmetic(symbol: str, a: Tensor, b: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tnlib.kernels.modes import transforming
 from tnlib.linalg.truncation import Truncation
 
 MODES = ("svd", "svdr", "qr", "rq")
@@ -155,7 +156,8 @@ def split_matrix(matrix: Tensor, mode: str, side: str, rule: Truncation) -> tupl
         q, triangle = _Orthonormal.apply(matrix)
         rest = q.mH @ matrix
         return q, triangle + (rest - rest.detach())
-    q, spectrum = _SingularVectors.apply(matrix)
+    needs_node = transforming() or (matrix.requires_grad and torch.is_grad_enabled())
+    q, spectrum = (_SingularVectors.apply if needs_node else _SingularVectors.forward)(matrix)
     q = q[..., : rule.n_kept(spectrum)]
     if mode == "svdr":
         q = q * (torch.randint(2, q.shape[-1:], device=q.device) * 2 - 1)

@@ -29,6 +29,12 @@ def product(nodes: Sequence[Node]) -> Node:
     return result @ result if result.is_connected_to(result) else result
 
 
+def halved(nodes: Sequence[Node]) -> Node:
+    """Contract each half of a row, then the two. With many open edges, that stays small longest."""
+    middle = len(nodes) // 2
+    return product([halved(nodes[:middle]), halved(nodes[middle:])] if middle else nodes)
+
+
 def zipped(*rails: Sequence[Node]) -> Node:
     """Contract chains of equal length that are joined site by site, from left to right."""
     return product([node for rung in zip(*rails, strict=True) for node in rung])

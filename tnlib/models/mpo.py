@@ -11,7 +11,7 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork, fills
 from tnlib.graph.node import Device
 from tnlib.models.chain import Chain, check_boundary, closed, compact, core_shapes, span
-from tnlib.models.ladders import ordered, twins, zipped
+from tnlib.models.ladders import halved, ordered, twins
 from tnlib.models.uniform import repeated
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
 
@@ -171,7 +171,7 @@ class MPO(Chain):
         for core, node in zip(cores, inputs, strict=True):
             core["input"] ^ node["feature" if mps is None else "input"]
         sites = [core @ node for core, node in zip(cores, inputs, strict=True)]
-        result = ordered(zipped(sites), [core["output"] for core in cores])
+        result = ordered(halved(sites), [core["output"] for core in cores])
         return result.renormalize(axis=range(-len(cores), 0)) if renormalize else result
 
     def config(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns a contraction of two operands into one matrix product."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from tnlib.planning.program import Labels
@@ -28,3 +29,26 @@ def recipe_for(a: Labels, b: Labels, output: Labels) -> Recipe:
 
     orders = order(a, batch + left + summed), order(b, batch + summed + right)
     return Recipe(*orders, order(batch + left + right, output), len(batch), len(left), len(summed))
+
+
+@lru_cache(maxsize=1024)
+def recipe_if_plain(inputs: tuple[Labels, ...], output: Labels) -> Recipe | None:
+    """Like ``recipe_for``, or None if an operand needs a trace or a sum of its own first."""
+    a, b = inputs
+    is_plain = len(set(a)) + len(set(b)) == len(a + b) and set(a) ^ set(b) <= set(output)
+    return recipe_for(a, b, output) if is_plain else None
+
+
+def weighing_for(large: Labels, small: Labels, output: Labels) -> tuple[Labels, ...]:
+    """Plan a product by broadcasting, where ``large`` has all the labels of ``small``.
+
+    Returns:
+        The order for ``small``, the axes that it lacks, the summed axes, and the result's order.
+    """
+    kept = [label for label in large if label in output]
+    return (
+        tuple(small.index(label) for label in large if label in small),
+        tuple(axis for axis, label in enumerate(large) if label not in small),
+        tuple(axis for axis, label in enumerate(large) if label not in output),
+        tuple(map(kept.index, output)),
+    )

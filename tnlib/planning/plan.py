@@ -1,5 +1,6 @@
 """Plans: lowered programs, ready to run and to print."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from opt_einsum import get_symbol
 from tnlib.planning.factorized import expand_products
 from tnlib.planning.junctions import fuse_junction
 from tnlib.planning.lowering import lower
-from tnlib.planning.pairs import recipe_for
+from tnlib.planning.pairs import recipe_for, weighing_for
 from tnlib.planning.program import Batch, Program, Shape, Step, numel
 from tnlib.planning.shapes import flops, temporaries
 from tnlib.planning.stacks import stack_like_steps, unroll_stacks
 
 _MOST_LINES = 40
+_MOST_WEIGHED = 16  # Up to this length, broadcasting beats a batch of matrix-vector products.
 
 
 class Call(NamedTuple):
@@ -72,6 +74,27 @@ def readable_bytes(n_bytes: float) -> str:
     return f"{n_bytes:.3g} TB"
 
 
+def _as_call(step: Step, shapes: tuple[Shape, ...], frees: tuple[int, ...]) -> Call:
+    """Choose how to run a contraction of two operands."""
+    call = Call(step.kernel, step.reads, step.writes, step.settings, frees)
+    if step.kernel != "einsum" or len(step.reads) != 2:
+        return call
+    (a, b), output = step.settings
+    recipe = recipe_for(a, b, output)
+    for (large, small), reads in (((a, b), step.reads), ((b, a), step.reads[::-1])):
+        summed = [size for k, size in zip(small, shapes[reads[1]], strict=True) if k not in output]
+        if (
+            recipe.n_batch
+            and summed
+            and set(small) <= set(large)
+            and math.prod(summed) <= _MOST_WEIGHED
+        ):
+            return call._replace(
+                kernel="weigh", reads=reads, settings=weighing_for(large, small, output)
+            )
+    return call._replace(kernel="pair", settings=(recipe,))
+
+
 @lru_cache(maxsize=32)
 def make_plan(recorded: Program) -> Plan:
     """Plan a recorded program."""
@@ -86,11 +109,7 @@ def make_plan(recorded: Program) -> Plan:
     for step in reversed(program.steps):
         frees = tuple(value for value in {*step.reads, *step.writes} if value not in read)
         read.update(step.reads)
-        call = Call(step.kernel, step.reads, step.writes, step.settings, frees)
-        if step.kernel == "einsum" and len(step.reads) == 2:
-            (a, b), output = step.settings
-            call = call._replace(kernel="pair", settings=(recipe_for(a, b, output),))
-        calls.append(call)
+        calls.append(_as_call(step, program.shapes, frees))
 
     largest = {False: 0, True: 0}
     for step in program.steps:

@@ -143,7 +143,7 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
             stubs, _free_directions(point, [at[n] for n in graph[node]], len(stubs)), strict=True
         ):
             _draw_bond(ax, point, point + 0.5 * way, True)
-            write(point + 0.34 * way + 0.12 * np.array([-way[1], way[0]]), str(size))
+            write(point + 0.34 * way + 0.16 * np.array([-way[1], way[0]]), str(size))
             if has_data:
                 ax.scatter(
                     *(point + 0.55 * way),
@@ -164,4 +164,4 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
 def _short(name: str) -> str:
     """Return the site number of a built-in model's node, or else its name."""
     match = re.fullmatch(r".*_node_\((.*)\)", name)
-    return match[1] if match else name.removesuffix("_node").removesuffix("_(0)")
+    return match[1] if match else name.removesuffix("_node").removesuffix("_(0)").replace("_", "\n")
