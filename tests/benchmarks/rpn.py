@@ -9,7 +9,15 @@ import torch
 
 import tnlib as tn
 from tests import peers
-from tests.benchmarks.timing import extra_memory, medians, ms, ratio, table, training_step
+from tests.benchmarks.timing import (
+    extra_memory,
+    inference,
+    medians,
+    ms,
+    ratio,
+    table,
+    training_step,
+)
 from tests.contract.cases import EXPANSIONS, RECONCILIATIONS
 from tnlib import rpn
 
@@ -95,9 +103,9 @@ def resources(device):
 
 
 def pairs(device):
-    """Time every expansion with every reconciliation that tinyBIG can run too."""
+    """Time every expansion with every reconciliation that tinyBIG has too; fixed weights in inference."""
     peer, m, n = peers.tinybig(), 96, 32
-    x, times = torch.randn(64, m, requires_grad=True), {}
+    x, times = torch.randn(64, m), {}
     for first in EXPANSIONS.keys() - {
         "ExtendedExpansion",
         "NestedExpansion",
@@ -114,9 +122,8 @@ def pairs(device):
                 other = peers.tinybig_model(
                     [(m, n, theirs[0](), theirs[1](enable_bias=True, **options), {})]
                 )
-                times[first, second] = medians(
-                    training_step(ours, x), training_step(other, x), seconds=0.015
-                )
+                run = training_step if other(x).requires_grad else inference
+                times[first, second] = medians(run(ours, x), run(other, x), seconds=0.015)
 
     def rows(position):
         for name in sorted({pair[position] for pair in times}):

@@ -47,7 +47,7 @@ def training_step(model, x, optimizer=torch.optim.Adam, **options):
     """Return forward, loss, backward and a plain optimizer's step, as one function."""
     with torch.no_grad():
         output = model(x, **options)  # The peers make their final parameters here.
-    updater = optimizer([*model.parameters()] or [x], lr=1e-6)
+    updater = optimizer(model.parameters(), lr=1e-6)
     is_logits = output.ndim == 2 and output.shape[1] > 1
     labels = (
         torch.randint(output.shape[1], (len(output),), device=output.device) if is_logits else None

@@ -115,7 +115,7 @@ def _jobs(folder):
             c, check=True, capture_output=True
         )
     for name, job in jobs.items():
-        yield name, ms(*medians(job, rounds=1 if "`" in name else 3)), ""
+        yield name, ms(*medians(job, seconds=0, rounds=1 if "`" in name else 3)), ""
 
 
 def speed(device):

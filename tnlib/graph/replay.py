@@ -1,5 +1,6 @@
 """Records a network's ``contract()`` once for each kind of call, and replays its plan."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -128,9 +129,8 @@ def run(call: Call) -> Tensor:
     """Run a call. A batch whose temporaries would exceed the memory budget runs in parts."""
     (plan, _, _), operands = recording_for(call)
     room = call.network.memory_budget // operands[0].element_size()
-    n_data, batch = len(call.tensors), 1
-    for size, planned in zip(operands[0].shape, plan.program.shapes[0], strict=True):
-        batch *= size if isinstance(planned, Batch) else 1
+    n_data, sizes = len(call.tensors), zip(operands[0].shape, plan.program.shapes[0], strict=True)
+    batch = math.prod([size for size, planned in sizes if isinstance(planned, Batch)])
     if max(plan.largest_fixed, plan.largest_per_sample * batch) <= room:
         return runtime.run(plan, operands)
 

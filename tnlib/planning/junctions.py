@@ -11,16 +11,10 @@ def fuse_junction(program: Program) -> Program:
 
     Those few small steps would take as long as a short chain's whole sweep.
     """
-    n_tail = 4 + any(step.kernel == "permute" for step in program.steps[-2:-1])
-    tail = program.steps[-n_tail:]
-    if [step.kernel for step in tail if step.kernel != "permute"] != [
-        "sweep",
-        "einsum",
-        "einsum",
-        "rescale",
-    ]:
+    tail = program.steps[-4:]
+    if [step.kernel for step in tail] != ["sweep", "einsum", "einsum", "rescale"]:
         return program
-    sweep, product, rescale = tail[0], tail[2], tail[-1]
+    sweep, _, product, rescale = tail
     layout, n_batches = sweep.settings
     if (len(layout.arms), layout.n_rows, len(layout.spares), n_batches) != (2, 2, 1, 1):
         return program
@@ -33,7 +27,7 @@ def fuse_junction(program: Program) -> Program:
     ):
         return program
     labels = dict(zip(diagram.operands, diagram.inputs, strict=True))
-    batch, output = diagram.output[::-1] if n_tail == 5 else diagram.output
+    batch, output = diagram.output
     meets = (
         labels[core] == (labels[left][-1], output, labels[right][-1])
         and labels[left][0] == labels[right][0] == batch
@@ -41,7 +35,7 @@ def fuse_junction(program: Program) -> Program:
     if (
         not meets
         or layout.arms[0].mirrored
-        or set(rescale.reads) != {left_scale, right_scale, tail[-2].writes[0]}
+        or set(rescale.reads) != {left_scale, right_scale, product.writes[0]}
     ):
         return program
 
@@ -53,7 +47,7 @@ def fuse_junction(program: Program) -> Program:
     through = ChainLayout((extended, second), layout.sizes, layout.n_columns)
     builder = Builder()
     moved = builder.adopt_inputs(program)
-    for step in program.steps[:-n_tail]:
+    for step in program.steps[:-4]:
         builder.copy(step, moved)
     return builder.finish(
         builder.one("layer", [moved[value] for value in sweep.reads], layout, through)

@@ -39,6 +39,7 @@ def contract(
     live, depths, exponents = dict(enumerate(terms)), [0] * len(terms), []
     for i, j, labels in _walk(inputs, output, merges):
         a, b = live[i], live.pop(j)
+        labels = output if len(live) == 1 else labels
         value = builder.einsum([a.value, b.value], [a.labels, b.labels], labels)
         depths[i] = max(depths[i], depths[j]) + 1
         if depths[i] == _RESCALE_EVERY:

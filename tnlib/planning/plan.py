@@ -92,6 +92,9 @@ def _as_call(step: Step, shapes: tuple[Shape, ...], frees: tuple[int, ...]) -> C
             return call._replace(
                 kernel="weigh", reads=reads, settings=weighing_for(large, small, output)
             )
+    swapped = recipe_for(b, a, output)
+    if recipe.out_order is not None and swapped.out_order is None:
+        return call._replace(kernel="pair", reads=step.reads[::-1], settings=(swapped,))
     return call._replace(kernel="pair", settings=(recipe,))
 
 

@@ -99,6 +99,7 @@ class RPNHead(TensorNetwork):
         self._channels = [self._add_weight(factors, channel) for channel in range(channels)]
         for i, size in enumerate(self._features.sizes):
             Node((1, size), ("batch", "feature"), f"factor_{i}", self, data=True)
+        self._first_node = next(iter(self._channels[0].values()))
         self.pack()
         self.bias = nn.Parameter(torch.zeros(n)) if bias else None
         self.to(device=device, dtype=dtype)
@@ -150,7 +151,7 @@ class RPNHead(TensorNetwork):
         return self.weight(channel).to_dense()._values()
 
     def _like(self) -> Tensor:
-        return next(iter(self._channels[0].values()))._like()
+        return self._first_node._like()
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the ranks of the weight."""

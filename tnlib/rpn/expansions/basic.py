@@ -39,7 +39,7 @@ class ReciprocalExpansion(Expansion):
     """``1 / x``, with ``|x|`` raised to at least 1e-6. Zero counts as positive."""
 
     def expand(self, x: Tensor) -> Tensor:
-        return torch.where(x < 0, x.clamp(max=-1e-6), x.clamp(min=1e-6)).reciprocal()
+        return x.abs().clamp(min=1e-6).reciprocal().copysign(x.detach() + 0.0)  # -0.0 + 0.0 is 0.0.
 
 
 class LinearExpansion(Expansion):

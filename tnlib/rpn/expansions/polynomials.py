@@ -43,7 +43,8 @@ class PolynomialExpansion(Expansion):
         raise NotImplementedError
 
     def expand(self, x: Tensor) -> Tensor:
-        terms: list[Any] = [self.start[0], self.start[1] * x + self.start[2]]
+        constant, slope, offset = self.start
+        terms: list[Any] = [constant, _line(x, slope, offset) if slope else x * 0 + offset]
         for k in range(2, self.d + 1):
             a, b, c, e = self.recurrence(k)
             older = c * terms[-2] if not e else _line(x * x, e, c) * terms[-2]
