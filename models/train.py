@@ -17,7 +17,7 @@ WARP = tn.RandomWarp((28, 28), strength=0.14)
 
 
 def trained(model, data, **options):
-    print(tn.fit(model, data.train, **RECIPE, **options))
+    print(tn.fit(model, data.train, **(RECIPE | options)))
     return model
 
 
@@ -39,7 +39,8 @@ def mps_fashion_mnist(data):
 
 
 def rpn_mnist(data):
-    return trained(tn.rpn.taylor_network(), data, epochs=20)
+    warp = tn.RandomWarp((28, 28), strength=0.04)
+    return trained(tn.rpn.taylor_network(), data, epochs=25, augment=warp, loss=None)
 
 
 def hybrid_fashion_mnist(data):

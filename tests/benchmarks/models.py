@@ -34,7 +34,7 @@ MODELS = {  # Arguments, keywords, the shape of a sample, and the peer's flags t
     "PEPS": ((7, 7, 2, [2, 2]), {}, (49, 2), [{}, {"inline": True}]),
     "UPEPS": ((4, 4, 2, [2, 2]), {}, (16, 2), [{}, {"inline": True}]),
     "ConvPEPS": ((2, [2, 2], 4, 4), {}, (2, 28, 28), [{}, {"inline": True}]),
-    "ConvUPEPS": ((2, [2, 2], 3, 5), {}, (2, 28, 28), [{}, {"inline": True}]),
+    "ConvUPEPS": ((2, [2, 2], 3, 25), {}, (2, 28, 28), [{}, {"inline": True}]),
 }
 
 

@@ -23,7 +23,7 @@ from tests.helpers import run_python
 FLAGS = {
     "default": (False, False, False),
     "unbind": (False, False, True),
-    "mats": (False, True, True),
+    "mats": (False, True, False),
     "inline": (True, True, False),
 }
 SIZES = [  # Inputs, d, bond, batch.
@@ -50,8 +50,14 @@ def compare(run, n, d, bond, batch, device):
         model.trace(x[:1], **options)
         return run(model, x, **options)
 
-    # Its stacked forms hold a matrix for each site and sample, and then take minutes a step.
-    tried = FLAGS if batch * n * bond**2 < 1e8 or device != "cpu" else {"inline": FLAGS["inline"]}
+    # Its stacked forms hold a matrix for each site and sample, and auto_unbind gives each site a
+    # gradient of that size. On large inputs they take minutes a step, so they are not tried there.
+    held = batch * n * bond**2 * (device == "cpu")
+    tried = {
+        name: flags
+        for name, flags in FLAGS.items()
+        if flags[0] or (held * n < 5e9 if flags[2] else held < 1e8)
+    }
     name, theirs = fastest({name: functools.partial(peer, *flags) for name, flags in tried.items()})
     ours = run(tn.models.MPSLayer(n + 1, d, 10, bond, device=device, **START), x)
     return name, *medians(ours, theirs, seconds=3 if bond == 10 else 1)

@@ -1,5 +1,6 @@
 """RPN layers beside tinyBIG."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -119,8 +120,10 @@ def pairs(device):
                     {"hidden_dim": 16} if "hidden_dim" in inspect.signature(kind).parameters else {}
                 )
                 ours = rpn.RPNHead(m, n, EXPANSIONS[first](), kind(**options), bias=True)
+                with contextlib.redirect_stdout(None):
+                    expansion = theirs[0]()
                 other = peers.tinybig_model(
-                    [(m, n, theirs[0](), theirs[1](enable_bias=True, **options), {})]
+                    [(m, n, expansion, theirs[1](enable_bias=True, **options), {})]
                 )
                 run = training_step if other(x).requires_grad else inference
                 times[first, second] = medians(run(ours, x), run(other, x), seconds=0.015)

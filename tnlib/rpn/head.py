@@ -175,7 +175,7 @@ class RPNHead(TensorNetwork):
         )
         padded, blocks = [layer_norm.with_ones(factor) for factor in factors], self._features.blocks
         return layer_norm.normalized(
-            blocks, self._features.size, self._replay("contract", padded), *padded
+            blocks, self._features.size, self._replay("contract", padded), *factors
         )
 
     def _product_within_budget(self, x: Tensor) -> Tensor:
