@@ -96,10 +96,10 @@ def test_samples_follow_the_exact_probabilities(dtype):
 def test_a_born_machine_learns_and_stays_finite_at_784_sites():
     patterns = torch.rand(2, 784) > 0.5
     machine = BornMachine(784, 2, 4)
-    history = tn.fit(machine, patterns.repeat(8, 1), epochs=8, lr=0.1, progress=False)
-    assert history.loss[0] == pytest.approx(784 * 0.693, rel=0.05)
-    assert history.loss[-1] < history.loss[0] / 2
-    assert machine.log_prob(machine.sample(3)).isfinite().all()
+    assert machine(patterns).tolist() == pytest.approx([-784 * 0.693] * 2, rel=0.05)
+    history = tn.fit(machine, patterns.repeat(64, 1), epochs=2, progress=False)
+    assert history.loss[-1] < history.loss[0] < 5
+    assert (machine.sample(9)[:, None] == patterns).sum(2).amax(1).median() > 770
     with pytest.raises(ValueError, match="binarize"):
         machine(torch.rand(2, 784))
 

@@ -106,7 +106,9 @@ def test_a_failed_svd_loses_nothing(trained, digits, monkeypatch):
 
 def test_rounds_reach_the_size(trained, digits):
     before = snapshot(trained)
-    result = tn.prune_and_retrain(trained, digits.train, max_params=2500, **QUIET)
+    result = tn.prune_and_retrain(
+        trained, digits.train, max_params=2500, validation=digits.test, **QUIET
+    )
     sizes = [it.parameters for it in result.rounds]
     assert_unchanged(trained, before)
     assert sizes == sorted(sizes, reverse=True)

@@ -81,6 +81,7 @@ def train(args: Namespace) -> None:
     current_world().from_main(lambda: _check_output(args))
     splits = read_data(args.data, args.root)
     x, y = splits.train
+    y = y * 1.0 if args.regression else y
     torch.manual_seed(args.seed)
     model = _new_model(args, x, _n_outputs(y, args.regression))
     options = {

@@ -10,6 +10,7 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_inspect
+from tnlib.linalg.mixtures import mixture_cores
 from tnlib.linalg.sampling import sample_chain
 from tnlib.models.chain import span
 from tnlib.models.mps import MPS
@@ -22,7 +23,8 @@ _MOST_ENTRIES = 10**9
 class BornMachine(MPS):
     """``p(x) = |ψ(x)|² / Z`` over ``n_features`` values, each an integer below ``phys_dim``.
 
-    Calling it gives ``log_prob``, and ``fit(model, x)`` maximizes that. It starts nearly uniform.
+    Calling it gives ``log_prob``, and ``fit(model, x)`` maximizes that. It starts nearly uniform,
+    and ``fit`` first moves it to a mixture of Markov chains.
     The other arguments are those of ``MPS``.
 
     Example:
@@ -32,6 +34,7 @@ class BornMachine(MPS):
         1.0
     """
 
+    n_samples_to_adapt = 8192
     suggested_batch_size = 512  # The norm costs the same at any batch size.
 
     def __init__(
@@ -62,13 +65,28 @@ class BornMachine(MPS):
         if self.boundary != "obc" or len(set(self.phys_dim)) > 1:
             raise ShapeError("a Born machine needs the cores of an open chain with one phys_dim")
         self.n_categories = self.phys_dim[0]
+        self._fingerprint = self._checksum() if tensors is None else None
+
+    def adapt_to(self, x: Tensor) -> None:
+        """Start from a mixture of Markov chains fitted to ``x``, if the weights are untouched.
+
+        ``fit`` calls this. From the uniform start, gradients learn only what neighbours share.
+        """
+        n_chains = min(self.bond_dim, default=0) // self.n_categories
+        if not n_chains or self._fingerprint is None or self._fingerprint != self._checksum():
+            return
+        cores = mixture_cores(self._categories(x).long().cpu(), self.n_categories, n_chains)
+        with torch.no_grad():
+            for node, core in zip(self._mats_env, cores, strict=True):
+                values = node._values().normal_(0, _NOISE / 100)
+                values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
 
     def _neutral(self) -> tuple[Tensor | None, bool]:
         return torch.ones(self.__dict__["_levels"], device="cpu"), False
 
     @property
     def suggested_lr(self) -> float:
-        return 1e-2
+        return min(1e-2, 0.15 / self.n_features)
 
     @staticmethod
     def suggested_loss(output: Tensor, _: Any) -> Tensor:

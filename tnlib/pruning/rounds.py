@@ -32,7 +32,8 @@ class Round:
     Attributes:
         parameters: The size after pruning.
         pruned: The result before retraining.
-        retrained: The result of the best weights, after retraining or before.
+        retrained: The result of the best epoch; with validation data of your own, or of the weights
+            before retraining if those are better.
         accepted: Whether it stayed above the floor, so that the next round starts from it.
         history: Of the retraining.
         seconds: The time that the round took.
@@ -153,7 +154,8 @@ def prune_and_retrain(
             small, source, epochs=final_epochs if size == budget else epochs, **fit_options
         )
         result = measure(small, judge, task, world)
-        if pruned.score > result.score:
+        # Data that the model has seen favours the weights from before retraining, wrongly.
+        if not isinstance(share, float) and pruned.score > result.score:
             small.load_state_dict(state)
             result = pruned
         good = (result.accuracy or 0) >= (min_accuracy or 0) and (

@@ -103,10 +103,12 @@ def fit(
             raise ValueError(f"{checkpoint} is from a run with {saved[1]['shape']}, not {shape}")
         fill(checkpoint or "", model, saved[0])
     task = infer_task(model, source, loss)
+    if held_out is not None:
+        infer_task(model, held_out, loss)  # Fails now, and not after an epoch.
     optimizer = make_optimizer(model, optimizer, lr)
     schedule = Schedule(scheduler, optimizer, epochs * source.n_batches(batch_size))
     if hasattr(model, "adapt_to"):
-        model.adapt_to(source.sample(256)[0])  # type: ignore[operator]
+        model.adapt_to(source.sample(getattr(model, "n_samples_to_adapt", 256))[0])  # type: ignore[operator]
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
