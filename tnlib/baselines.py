@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,16 +52,36 @@ def dualized_mlp(dims: Sequence[int] = (784, 256, 256, 10)) -> nn.Sequential:
     return model
 
 
-def dualized_optimizer(parameters: Iterable[Tensor], lr: float = 0.1) -> torch.optim.Optimizer:
-    """Return an optimizer that orthogonalizes each gradient, and shares ``lr`` among the layers."""
-    weights = list(parameters)
-    ratios = [weight.shape[0] / weight.shape[1] for weight in weights]
-    # Muon itself scales by the root of the ratio where that is above 1.
-    groups = [
-        {"params": [w], "lr": lr / len(weights) * math.sqrt(min(1, r))}
-        for w, r in zip(weights, ratios, strict=True)
-    ]
-    return torch.optim.Muon(groups, momentum=0.0, nesterov=False, weight_decay=0.0)
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Push all singular values towards 1, by the Newton-Schulz steps that ``torch.optim.Muon`` uses."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(
+            x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445
+        )
+    return x
+
+
+class DualizedSGD(torch.optim.SGD):
+    """Steps along each orthogonalized gradient, times √(fan-out / fan-in). The layers share ``lr``.
+
+    Muon at zero momentum does the same in bfloat16, which is very slow on most processors.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float = 0.1) -> None:
+        super().__init__(parameters, lr)
+
+    def step(self, closure: Any = None) -> Any:
+        loss = None if closure is None else closure()
+        weights = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        for weight in weights:
+            scale = math.sqrt(weight.shape[0] / weight.shape[1]) / len(weights)
+            weight.grad.copy_(_orthogonalized(weight.grad) * scale)
+        super().step()
+        return loss
 
 
 def square_error(output: Tensor, labels: Tensor) -> Tensor:

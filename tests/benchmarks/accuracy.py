@@ -96,7 +96,7 @@ def rpn(root):
             f"tinyBIG's recipe, 3 epochs, seed {seed}",
             *cells(trained(model, train, epochs=3, **recipe), test),
         )
-    for epochs in (3, 4, 20):
+    for epochs in (3, 20):
         yield (
             "mnist",
             f"`fit`, {epochs} epochs",

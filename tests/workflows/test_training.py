@@ -254,7 +254,7 @@ def test_the_dualized_baseline_learns(digits):
         epochs=3,
         batch_size=128,
         loss=base.square_error,
-        optimizer=base.dualized_optimizer,
+        optimizer=base.DualizedSGD,
         **QUIET,
     )
     assert tn.evaluate(model, digits.test).accuracy > 0.85

@@ -133,7 +133,12 @@ class RPNHead(TensorNetwork):
 
     @property
     def suggested_lr(self) -> float:
-        return self.reconciliation.suggested_lr
+        """The peak rate for ``fit``. A pruned weight is trained already, and gets a gentler one."""
+        planned = self.reconciliation.factors_for(self.n, self._features)
+        is_pruned = any(
+            node.shape != planned[name].shape for name, node in self._channels[0].items()
+        )
+        return self.reconciliation.suggested_lr * (0.15 if is_pruned else 1)
 
     def factor_nodes(self, channel: int = 0) -> dict[str, Node]:
         """Return the nodes of one channel's weight, under the reconciliation's names for them."""
