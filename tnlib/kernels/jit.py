@@ -59,7 +59,7 @@ def aligned(n: int, dtype: np.dtype) -> np.ndarray:
     if not n:
         return np.empty(0, dtype)
     raw = np.empty(n + VECTOR_BYTES // dtype.itemsize, dtype)
-    skip = -addressof(c_char.from_buffer(raw)) % VECTOR_BYTES // dtype.itemsize
+    skip = -addressof(c_char.from_buffer(raw.data)) % VECTOR_BYTES // dtype.itemsize
     return raw[skip : skip + n]
 
 
