@@ -47,7 +47,11 @@ def _arguments(module: nn.Module) -> dict[str, Any]:
     arguments = {name: getattr(module, name) for name in names if name not in ("device", "dtype")}
     if "bias" in arguments and not isinstance(arguments["bias"], bool):
         arguments["bias"] = arguments["bias"] is not None
-    return arguments
+    # Leaving defaults out lets a file open under an older torch, which may lack those arguments.
+    defaults = {p.name: p.default for p in parameters if isinstance(p.default, bool | str)}
+    return {
+        name: it for name, it in arguments.items() if name not in defaults or it != defaults[name]
+    }
 
 
 def describe(module: nn.Module) -> Any:

@@ -38,7 +38,7 @@ def capture(receiver: Any, data: Data) -> bool:
 
 
 def as_tensors(data: Any) -> list[Tensor]:
-    tensors = list(data) if isinstance(data, list | tuple) else [data]
+    tensors = list(data) if isinstance(data, (list, tuple)) else [data]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a tensor or a list of tensors, got {type(tensor).__name__}")
