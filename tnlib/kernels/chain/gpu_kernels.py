@@ -36,8 +36,10 @@ def _slice(offset, i, n_in, phys, n_out, mirrored, BOND: tl.constexpr):
 
 @triton.jit
 def _feature(x, samples, live, n_columns, column, i):
-    """A boundary vector has column -1, and the feature 1."""
-    return tl.load(x + samples * n_columns + column + i, mask=live & (column >= 0), other=1.0)
+    """A boundary vector has column -1, and the feature 1. The interpreter needs vectors in masks."""
+    return tl.load(
+        x + samples * n_columns + column + i, mask=live & (column + 0 * samples >= 0), other=1.0
+    )
 
 
 @triton.jit
@@ -120,7 +122,7 @@ def backward(
                 tl.store(
                     grad_x + samples * n_columns + column + i,
                     tl.sum(back * state, 1),
-                    mask=live & (column >= 0),
+                    mask=live & (column + 0 * samples >= 0),
                 )
             if FOR_WEIGHTS:
                 core = tl.dot(tl.trans(state * feature), grad, input_precision="ieee")
