@@ -149,7 +149,7 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
                     *(point + 0.55 * way),
                     130 * inches**2,
                     _COLOURS["data"],
-                    "s",
+                    marker="s",
                     edgecolors="#444444",
                     zorder=2,
                 )
