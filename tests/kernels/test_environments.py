@@ -13,12 +13,19 @@ PROPERTIES = """
     import torch
     from tests.kernels.test_chain import check_backend, cpu
     from tests.kernels.test_regroup import check_regroup
+    from tests.kernels.test_layer_norm import check_layer_norm
+    from tests.kernels.test_tape import check_random_program
+    from tnlib.models import BornMachine, MPSLayer
 
     torch.set_num_threads(1)
     for seed in range(30):
         batch = [1, 7, 16, 33, 130][seed % 5]
         check_backend(cpu, seed, batch, torch.float32)
-        check_regroup(1 + seed, 1 + seed * 7 % 37, 1 + seed * 11 % 50, 1 + seed % 3, batch)
+        check_regroup(1 + seed, 1 + seed * 7 % 37, 1 + seed * 11 % 50, 1 + seed % 3, batch, torch.float32)
+        check_random_program(seed, batch, torch.float32)
+    check_layer_norm((2, 3, 9), ((0,), (2, 1, 2)), 5)
+    BornMachine(40, 2, 3)(torch.ones(17, 40)).sum().backward()
+    MPSLayer(21, 2, 3, 5)(torch.ones(17, 20, 2)).sum().backward()
 """
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 

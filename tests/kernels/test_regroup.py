@@ -3,7 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_near
-from tnlib.kernels import regroup
+from tests.kernels.test_tape import check_plan
+from tnlib.kernels.regroup import regroup
+from tnlib.planning.builder import Builder
+from tnlib.planning.plan import make_plan
+from tnlib.planning.program import BATCH
 from tnlib.planning.tables import regrouping
 
 SIZES = st.integers(1, 40)
@@ -21,22 +25,17 @@ def reference(plan, u, x, weights):
     return torch.cat(copies)
 
 
-def check_regroup(n_rows, width, length, rank, batch):
-    plan = regrouping(n_rows, width, length)
+def check_regroup(n_rows, width, length, rank, batch, dtype=torch.float64):
+    grouping, builder = regrouping(n_rows, width, length), Builder()
+    values = [
+        builder.add_input(shape) for shape in [(BATCH, n_rows), (BATCH, width), (rank, length)]
+    ]
+    segments = builder.permute(builder.one("regroup", values, grouping, (rank,)), [2, 0, 1])
+    plan = make_plan(builder.finish(builder.one("with_number", [segments], "*", 2.0, False)))
     shapes = [(batch, n_rows), (batch, width), (rank, length)]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    expected = reference(plan, *inputs)
-    probe = torch.randn_like(expected)
-    wanted = torch.autograd.grad(expected, inputs, probe)
-    for output in (
-        regroup.regroup(plan, (rank,), *inputs),
-        regroup._portable((plan, (rank,)), *inputs),
-    ):
-        assert_near(output, expected)
-        for grad, reference_grad in zip(
-            torch.autograd.grad(output, inputs, probe), wanted, strict=True
-        ):
-            assert_near(grad, reference_grad)
+    check_plan(plan, inputs, lambda *given: 2 * reference(grouping, *given).movedim(2, 0), dtype)
+    assert_near(regroup(grouping, (rank,), *inputs), reference(grouping, *inputs))
 
 
 @given(SIZES, SIZES, st.integers(1, 90), st.integers(1, 3), st.sampled_from([1, 9, 65, 300]))

@@ -152,10 +152,9 @@ def test_features_that_must_be_formed_are_formed_in_parts():
     head.expansion.register_forward_hook(lambda module, given, output: sizes.append(output.nbytes))
     output = head(x)
     assert max(sizes) <= 10_000
+    (grad,) = torch.autograd.grad(output.sum(), head.weights_0)
     head.memory_budget = 10**6
-    assert_near(
-        *[torch.autograd.grad(y.sum(), head.weights_0)[0] for y in (output, dense_head(head, x))]
-    )
+    assert_near(grad, torch.autograd.grad(dense_head(head, x).sum(), head.weights_0)[0])
 
 
 def test_layer_norm_is_accurate_on_nearly_constant_input():

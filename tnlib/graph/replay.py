@@ -132,7 +132,7 @@ def run(call: Call) -> Tensor:
     n_data, sizes = len(call.tensors), zip(operands[0].shape, plan.program.shapes[0], strict=True)
     batch = math.prod([size for size, planned in sizes if isinstance(planned, Batch)])
     if max(plan.largest_fixed, plan.largest_per_sample * batch) <= room:
-        return runtime.run(plan, operands)
+        return runtime.run(plan, operands, room)
 
     n_rows = len(operands[0])
     per_row = plan.largest_per_sample * batch // max(n_rows, 1)
@@ -142,7 +142,7 @@ def run(call: Call) -> Tensor:
             call.network._over_budget(readable_bytes(needed * operands[0].element_size()))
         )
     return in_parts(
-        lambda *tensors: runtime.run(plan, tensors),
+        lambda *tensors: runtime.run(plan, tensors, room),
         operands[:n_data],
         room // per_row,
         *operands[n_data:],

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tnlib.kernels.modes import cacheable
 from tnlib.planning.pairs import Recipe, recipe_if_plain
+from tnlib.planning.tables import Table
 
 Axes = tuple[int, ...]
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -140,6 +142,24 @@ def unflatten(axis: int, sizes: Axes, tensor: Tensor) -> Tensor:
 
 def narrow(axis: int, start: int, length: int, tensor: Tensor) -> Tensor:
     return tensor.narrow(axis, start, length)
+
+
+def conj(tensor: Tensor) -> Tensor:
+    return tensor.conj()
+
+
+def indices(table: Table, device: torch.device) -> Tensor:
+    """Return a table as a tensor on a device."""
+    if torch.compiler.is_compiling():
+        return torch.from_numpy(table.array).to(device)
+    if device not in table.copies:
+        table.copies[device] = cacheable(table.array, device)
+    return table.copies[device]
+
+
+def gather(table: Table, flat: Tensor) -> Tensor:
+    positions = indices(table, flat.device)
+    return flat.index_select(0, positions.flatten()).view(positions.shape)
 
 
 def ones(features: Tensor) -> Tensor:

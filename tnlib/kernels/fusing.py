@@ -1,13 +1,16 @@
 """Runs a kernel with a hand-written CPU backward as one autograd node, where that is possible."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tnlib.kernels.modes import can_inspect, is_plain
+
+imported = cache(import_module)  # For modules that import Numba, which takes a while.
 
 
 class Fusable(NamedTuple):
@@ -25,6 +28,11 @@ class Fusable(NamedTuple):
     backward: Callable[..., Sequence[Tensor | None]]
 
 
+def needs_portable_backward(grad: Tensor) -> bool:
+    """Return whether a backward pass is itself being differentiated or batched."""
+    return torch.is_grad_enabled() or not is_plain(grad)
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Fusable, settings: Any, *tensors: Tensor) -> Tensor:
@@ -37,20 +45,34 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         tensors, state = saved[: len(needs)], saved[len(needs) :]
-        if torch.is_grad_enabled() or not is_plain(grad):
+        if needs_portable_backward(grad):
             grads = torch.func.vjp(partial(ctx.kernel.portable, ctx.settings), *tensors)[1](grad)
         else:
             grads = ctx.kernel.backward(ctx.settings, tensors, state, grad, needs)
         return None, None, *grads
 
 
-def call(kernel: Fusable, settings: Any, *tensors: Tensor) -> Tensor:
-    """Run the fastest form that suits these tensors."""
-    first = tensors[0]
-    if not (can_inspect(first) and first.dtype in (torch.float32, torch.float64)) or not all(
-        t.numel() and t.is_cpu and t.dtype == first.dtype and is_plain(t) for t in tensors
-    ):
-        return kernel.portable(settings, *tensors)
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+def suits(tensors: Sequence[Tensor]) -> bool:
+    """Return whether compiled CPU code can take these tensors."""
+    dtype = tensors[0].dtype
+    if not can_inspect(tensors[0]) or dtype not in (torch.float32, torch.float64):
+        return False
+    return all([t.numel() and t.is_cpu and t.dtype == dtype and is_plain(t) for t in tensors])  # noqa: C419
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([t.requires_grad for t in tensors])  # noqa: C419
+
+
+def run_fused(kernel: Fusable, settings: Any, tensors: Sequence[Tensor]) -> Tensor:
+    """Run the CPU form, on tensors that suit it."""
+    if needs_gradient(tensors):
         return _Fused.apply(kernel, settings, *tensors)
     return kernel.forward(settings, False, *tensors)[0]
+
+
+def call(kernel: Fusable, settings: Any, *tensors: Tensor) -> Tensor:
+    """Run the fastest form that suits these tensors."""
+    if suits(tensors):
+        return run_fused(kernel, settings, tensors)
+    return kernel.portable(settings, *tensors)

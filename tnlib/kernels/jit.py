@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -68,6 +69,11 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True).ravel()
 
 
+def places(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    """Return each contiguous tensor's address and length."""
+    return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
+
+
 @intrinsic
 def call_compiled(_: Any, address: Any, arguments: Any) -> Any:
     """Call a compiled function by its address.
@@ -99,6 +105,14 @@ def _address(kernel: Any, dtype: Any, args: tuple[Any, ...]) -> int:
     return _addresses[kernel, dtype]
 
 
+@cache
+def _start_pool() -> None:
+    torch_threads = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != torch_threads:  # Starting Numba's pool overwrites it.
+        torch.set_num_threads(torch_threads)
+
+
 def launch(
     module: Any, tables: Any, arrays: tuple[np.ndarray, ...], *, n_tasks: int, scratch: int
 ) -> None:
@@ -118,13 +132,14 @@ def launch(
             one(task, *args)
         return
     try:
-        torch_threads, numba_threads = torch.get_num_threads(), numba.get_num_threads()
-        if torch.get_num_threads() != torch_threads:  # Starting Numba's pool overwrites it.
-            torch.set_num_threads(torch_threads)
-        numba.set_num_threads(n_tasks)
+        _start_pool()
+        usual = numba.get_num_threads() if n_tasks < MOST_THREADS else 0
+        if usual:
+            numba.set_num_threads(n_tasks)
         try:
             every(_address(one, dtype, args), *args)
         finally:
-            numba.set_num_threads(numba_threads)
+            if usual:
+                numba.set_num_threads(usual)
     finally:
         _pool.release()

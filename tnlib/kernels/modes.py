@@ -15,7 +15,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Return whether code outside torch may read the tensor's memory."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and not tensor.is_meta
+        and not (tensor.is_meta or tensor.is_neg())
         and not torch._C._functorch.is_legacy_batchedtensor(tensor)
         and not torch.jit.is_tracing()
     )

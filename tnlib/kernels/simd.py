@@ -33,15 +33,15 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, _llvm_vector(vector.dtype, VECTOR_BYTES))
+        super().__init__(manager, vector, llvm_vector(vector.dtype, VECTOR_BYTES))
 
 
-def _llvm_vector(dtype: Any, n_bytes: int) -> Any:
+def llvm_vector(dtype: Any, n_bytes: int) -> Any:
     element = ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()
     return ir.VectorType(element, n_bytes * 8 // dtype.bitwidth)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, target: Any) -> Any:
+def pointer_to(context: Any, builder: Any, kind: Any, array: Any, at: Any, target: Any) -> Any:
     """Point at ``array[at]`` as a ``target``, which is a scalar or a vector type."""
     fields = context.make_array(kind)(context, builder, array)
     if config.BOUNDSCHECK:
@@ -55,12 +55,12 @@ def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(picks)), picks))
 
 
-def _repeat(builder: Any, scalar: Any, vector: Any) -> Any:
+def repeat(builder: Any, scalar: Any, vector: Any) -> Any:
     first = builder.insert_element(vector(None), scalar, _INT(0))
     return _shuffle(builder, first, first, [0] * vector.count)
 
 
-def _call(builder: Any, name: str, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, *arguments: Any) -> Any:
     vector = arguments[0].type
     suffix = f"v{vector.count}f{VECTOR_BYTES * 8 // vector.count}"
     signature = ir.FunctionType(vector, [vector] * len(arguments))
@@ -101,9 +101,9 @@ def load(_: Any, array: Any, at: Any) -> Any:
     """Return the vector that starts at ``array[at]``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = _llvm_vector(array.dtype, VECTOR_BYTES)
+        vector = llvm_vector(array.dtype, VECTOR_BYTES)
         return builder.load(
-            _pointer(context, builder, array, values[0], values[1], vector), align=4
+            pointer_to(context, builder, array, values[0], values[1], vector), align=4
         )
 
     return Vector(array.dtype)(array, types.intp), generate
@@ -114,7 +114,7 @@ def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     """Write a vector, starting at ``array[at]``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target = _pointer(context, builder, array, values[0], values[1], values[2].type)
+        target = pointer_to(context, builder, array, values[0], values[1], values[2].type)
         builder.store(values[2], target, align=4)
 
     return types.void(array, types.intp, vector), generate
@@ -125,11 +125,11 @@ def broadcast(_: Any, array: Any, at: Any) -> Any:
     """Return ``array[at]`` in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = _llvm_vector(array.dtype, VECTOR_BYTES)
+        vector = llvm_vector(array.dtype, VECTOR_BYTES)
         scalar = builder.load(
-            _pointer(context, builder, array, values[0], values[1], vector.element)
+            pointer_to(context, builder, array, values[0], values[1], vector.element)
         )
-        return _repeat(builder, scalar, vector)
+        return repeat(builder, scalar, vector)
 
     return Vector(array.dtype)(array, types.intp), generate
 
@@ -140,7 +140,7 @@ def constant(_: Any, array: Any, number: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         scalar = context.cast(builder, values[1], number, array.dtype)
-        return _repeat(builder, scalar, _llvm_vector(array.dtype, VECTOR_BYTES))
+        return repeat(builder, scalar, llvm_vector(array.dtype, VECTOR_BYTES))
 
     return Vector(array.dtype)(array, number), generate
 
@@ -153,7 +153,7 @@ def _lanewise(build: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 def _max_abs(builder: Any, largest: Any, value: Any) -> Any:
-    size = _call(builder, "fabs", value)
+    size = call_llvm(builder, "fabs", value)
     return builder.select(builder.fcmp_ordered(">", size, largest), size, largest)
 
 
@@ -165,7 +165,7 @@ max_abs = _lanewise(_max_abs)
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """Return ``a * b + c``, fused where the processor can."""
-    return a(a, b, c), lambda context, builder, _, values: _call(builder, "fmuladd", *values)
+    return a(a, b, c), lambda context, builder, _, values: call_llvm(builder, "fmuladd", *values)
 
 
 @intrinsic
@@ -198,13 +198,13 @@ def transpose_tile(
     _: Any, source: Any, at: Any, step: Any, target: Any, target_at: Any, target_step: Any
 ) -> Any:
     """Transpose a square of side ``tile_length``, whose rows lie ``step`` apart."""
-    row = _llvm_vector(source.dtype, TILE_BYTES)
+    row = llvm_vector(source.dtype, TILE_BYTES)
     side = row.count
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def rows_of(kind: Any, array: Any, first: Any, stride: Any) -> list[Any]:
             starts = [builder.add(first, builder.mul(stride, stride.type(i))) for i in range(side)]
-            return [_pointer(context, builder, kind, array, start, row) for start in starts]
+            return [pointer_to(context, builder, kind, array, start, row) for start in starts]
 
         rows = [builder.load(pointer, align=4) for pointer in rows_of(source, *values[:3])]
         # Each round exchanges one bit of the row number with that bit of the column number.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tnlib.errors import ShapeError
+from tnlib.kernels.patches import Sliding, cut_patches
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
@@ -56,31 +57,27 @@ class Convolutional(EmbeddedNetwork):
         """Return ``(batch, height, width, pixel, channel)``; with an embedding, without channels."""
         if not isinstance(image, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(image).__name__}")
-        spans = [d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True)]
-        least = [span - 2 * margin for span, margin in zip(spans, self.padding, strict=True)]
+        is_snake = _check_mode(mode or self.mode) == "snake"
+        sliding = Sliding(self.kernel_size, self.stride, self.dilation, is_snake)
+        least = [
+            span - 2 * margin for span, margin in zip(sliding.spans, self.padding, strict=True)
+        ]
         channels = self.in_channels if self.embedding is None else 1
         if image.ndim != 4 or image.shape[1] != channels or any(map(lt, image.shape[2:], least)):
             wanted = f"(batch, {channels}, >={least[0]}, >={least[1]})"
             raise ShapeError(f"expected images of shape {wanted}, got {tuple(image.shape)}")
-        (above, beside), (down, across) = self.padding, self.dilation
-        padded = (
-            torch.nn.functional.pad(image, (beside, beside, above, above))
-            if above or beside
-            else image
-        )
-        windows = padded.unfold(2, spans[0], self.stride[0]).unfold(3, spans[1], self.stride[1])
-        patches = windows[..., ::down, ::across].movedim(1, -1)
-        if _check_mode(mode or self.mode) == "snake":
-            is_odd = torch.arange(self.kernel_size[0], device=image.device)[:, None, None] % 2 == 1
-            patches = torch.where(is_odd, patches.flip(4), patches)
-        return patches.flatten(3, 4) if self.embedding is None else patches.flatten(3)
+        above, beside = self.padding
+        if above or beside:
+            image = torch.nn.functional.pad(image, (beside, beside, above, above))
+        patches = cut_patches(image, sliding)
+        return patches if self.embedding is None else patches.squeeze(4)
 
     def forward(self, image: Tensor, mode: str | None = None, *args: Any, **options: Any) -> Tensor:  # type: ignore[override]
         """Contract the network with every patch. Other arguments go to ``contract``."""
         patches = self._patches(image, mode)
         outputs = super().forward(patches.flatten(0, 2), *args, **options)
         outputs = outputs.reshape(*patches.shape[:3], *outputs.shape[1:])
-        return outputs.movedim((1, 2), (-2, -1)).contiguous()
+        return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
     def _config(self, base: dict[str, Any], *dropped: str, **renamed: Any) -> dict[str, Any]:
         own = {

@@ -12,7 +12,7 @@ from tnlib.planning.shapes import FLOPS_PER_ELEMENT, label_sizes
 
 Merges = Sequence[tuple[int, int]]
 
-_RESCALE_EVERY = 16  # Consecutive products after which a value's exponent is split off.
+_RESCALE_EVERY = 8  # Consecutive products after which a value's exponent is split off.
 
 
 class Term(NamedTuple):

@@ -14,6 +14,7 @@ from tnlib.planning.pairs import recipe_for, weighing_for
 from tnlib.planning.program import Batch, Program, Shape, Step, numel
 from tnlib.planning.shapes import flops, temporaries
 from tnlib.planning.stacks import stack_like_steps, unroll_stacks
+from tnlib.planning.tails import Tail, find_tail
 
 _MOST_LINES = 40
 _MOST_WEIGHED = 16  # Up to this length, broadcasting beats a batch of matrix-vector products.
@@ -35,13 +36,17 @@ class Plan:
 
     Attributes:
         program: The lowered steps, with their shapes.
-        calls: The same steps, as the runtime takes them.
+        calls: The steps before the tail, as the runtime takes them.
+        tail: The last steps, if they can run as one kernel.
+        tail_calls: Those steps, for when they do not.
         largest_fixed: Elements of the largest temporary that has no batch axis.
         largest_per_sample: Elements per sample of the largest temporary that has one.
     """
 
     program: Program
     calls: tuple[Call, ...]
+    tail: Tail | None
+    tail_calls: tuple[Call, ...]
     largest_fixed: int
     largest_per_sample: int
 
@@ -108,8 +113,12 @@ def make_plan(recorded: Program) -> Plan:
         program = lower(recorded)
     program = fuse_junction(stack_like_steps(program))
 
-    read, calls = {program.output}, []
-    for step in reversed(program.steps):
+    tail = find_tail(program)
+    last = tail.steps if tail else ()
+    in_tail = {step.writes for step in last}
+    first = [step for step in program.steps if step.writes not in in_tail]
+    read, calls = {program.output}, list[Call]()
+    for step in reversed([*first, *last]):
         frees = tuple(value for value in {*step.reads, *step.writes} if value not in read)
         read.update(step.reads)
         calls.append(_as_call(step, program.shapes, frees))
@@ -119,7 +128,8 @@ def make_plan(recorded: Program) -> Plan:
         for shape in temporaries(step, program.shapes):
             batched = any(isinstance(size, Batch) for size in shape)
             largest[batched] = max(largest[batched], numel(shape, 1))
-    return Plan(program, tuple(calls[::-1]), largest[False], largest[True])
+    ordered, cut = tuple(calls[::-1]), len(first)
+    return Plan(program, ordered[:cut], tail, ordered[cut:], largest[False], largest[True])
 
 
 def _spell(shape: Shape) -> str:

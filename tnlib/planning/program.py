@@ -25,6 +25,10 @@ def numel(shape: Shape, batch: int = BATCH) -> int:
     return math.prod(fixed) * (batch if len(fixed) < len(shape) else 1)
 
 
+def with_batch(shape: Shape, batch: int) -> Shape:
+    return tuple(batch if isinstance(size, Batch) else size for size in shape)
+
+
 class Step(NamedTuple):
     """One call, ``kernel(*settings, *reads)``. Kernels go by name, so that plans can be pickled."""
 

@@ -9,12 +9,13 @@ from tnlib.planning.layout import ChainLayout
 from tnlib.planning.program import BATCH, Free, Labels, Shape, Step, numel
 
 FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much arithmetic.
-_FLOPS_PER_CALL = 500_000
+FLOPS_PER_CALL = 500_000
 
 # Kernels that return views, or at least nothing larger than what they were given.
 VIEWS = frozenset(
     {"conj", "crop", "cut", "narrow", "permute", "reshape", "take", "tile", "unbind", "unflatten"}
 )
+COPIES = frozenset({"concatenate", "gather", "stack"})  # These too only move elements.
 
 
 def _larger(a: int, b: int) -> int:
@@ -100,7 +101,7 @@ RULES: dict[str, Callable[..., Sequence[Shape]]] = {
     "product": lambda n_rows, weights, features, *shapes: [(shapes[0][0], n_rows)],
     "regroup": lambda plan, ranks, u, x, _: [(plan.copies * plan.n_segments, *ranks, x[0])],
     "unflatten": lambda axis, sizes, shape: [(*shape[:axis], *sizes, *shape[axis + 1 :])],
-    "layer": lambda layout, through, x, *_: [(x[0], layout.spares[0].shape[1])],
+    "layer": lambda layout, through, x, *_: [(x[0], *[core.shape[1] for core in layout.spares])],
     "log_abs": lambda placements, shape, *exponents: [shape],
     "normalize": lambda axes, shape: [shape, _without(shape, *axes)],
     "permute": lambda order, shape: [tuple(shape[axis] for axis in order)],
@@ -149,12 +150,12 @@ def temporaries(step: Step, shapes: Sequence[Shape]) -> list[Shape]:
     return results
 
 
-def cost(step: Step, shapes: Sequence[Shape]) -> int:
+def cost(step: Step, shapes: Sequence[Shape], batch: int = BATCH) -> int:
     """Return about how long a step takes, in flops."""
-    written = sum(numel(shapes[value]) for value in step.writes) * (step.kernel not in VIEWS)
+    written = sum(numel(shapes[value], batch) for value in step.writes) * (step.kernel not in VIEWS)
     if step.kernel == "einsum":  # Large operands are often copied, and their gradients written.
-        written += sum(numel(shapes[value]) for value in step.reads) // 2
+        written += sum(numel(shapes[value], batch) for value in step.reads) // 2
     n_calls = 1
     if step.kernel == "regroup":  # Each thread writes a gradient of the weights.
         n_calls, written = 4, written + 4 * numel(shapes[step.reads[2]])
-    return flops(step, shapes) + FLOPS_PER_ELEMENT * written + _FLOPS_PER_CALL * n_calls
+    return flops(step, shapes, batch) + FLOPS_PER_ELEMENT * written + FLOPS_PER_CALL * n_calls

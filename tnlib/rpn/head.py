@@ -178,10 +178,8 @@ class RPNHead(TensorNetwork):
         factors = self.expansion.factors(
             self.expansion.preprocess(x) if self.expansion.preprocess else x
         )
-        padded, blocks = [layer_norm.with_ones(factor) for factor in factors], self._features.blocks
-        return layer_norm.normalized(
-            blocks, self._features.size, self._replay("contract", padded), *factors
-        )
+        outputs = self._replay("contract", [layer_norm.with_ones(factor) for factor in factors])
+        return layer_norm.normalized(self._features, outputs, factors)
 
     def _product_within_budget(self, x: Tensor) -> Tensor:
         per_sample = max(self._features.sizes) * x.element_size()

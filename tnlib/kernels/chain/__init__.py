@@ -10,6 +10,7 @@ from tnlib.errors import ShapeError
 from tnlib.kernels.chain import portable
 from tnlib.kernels.chain.autograd import FusedSweep, chain_operator, spare_of
 from tnlib.kernels.chain.backends import backend_for
+from tnlib.kernels.fusing import needs_gradient
 from tnlib.kernels.modes import is_plain, transforming
 from tnlib.planning.layout import ChainLayout
 
@@ -54,7 +55,7 @@ def sweep(layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor) -> l
 
 
 def _products(layout: ChainLayout, x: Tensor, weights: list[Tensor]) -> Sequence[Tensor]:
-    keep = torch.is_grad_enabled() and any([t.requires_grad for t in [x, *weights]])  # noqa: C419
+    keep = needs_gradient([x, *weights])
     if transforming():
         results = portable.products(layout, x, weights)
     elif torch.compiler.is_compiling():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tnlib.kernels.chain import portable
 from tnlib.kernels.chain.backends import backend_for
-from tnlib.kernels.modes import is_plain
+from tnlib.kernels.fusing import needs_portable_backward
 from tnlib.planning.layout import ChainLayout, Spare, parse_layout
 
 
@@ -34,7 +34,7 @@ class FusedSweep(torch.autograd.Function):
     def backward(ctx: Any, grad_ends: Tensor, _: Tensor, *grad_spares: Tensor) -> Any:
         states, exponents, x, *weights = ctx.saved_tensors
         layout, needs = ctx.layout, ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled() or not is_plain(grad_ends):
+        if needs_portable_backward(grad_ends):
             grads = _differentiable(layout, exponents, (x, *weights), (grad_ends, *grad_spares))
         else:
             wanted = (needs[0], any(needs[1:]))

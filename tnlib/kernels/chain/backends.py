@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.chain import portable
+from tnlib.kernels.fusing import imported
 from tnlib.planning.layout import ChainLayout
 
 _WIDEST_FOR_TRITON = 128  # Wider cores do not fit a program's shared memory.
@@ -24,9 +25,7 @@ _WIDEST_FOR_TRITON = 128  # Wider cores do not fit a program's shared memory.
 def backend_for(layout: ChainLayout, x: Tensor) -> ModuleType:
     """Return the fastest back end for the device and dtype of ``x``."""
     if x.is_cpu and x.dtype in (torch.float32, torch.float64):
-        from tnlib.kernels.chain import cpu  # Importing Numba takes a while.
-
-        return cpu
+        return imported("tnlib.kernels.chain.cpu")
     # Triton is opt-in until it has passed the tests on a real GPU.
     is_wanted = x.is_cuda and x.dtype == torch.float32 and os.environ.get("TNLIB_TRITON") == "1"
     if is_wanted and layout.n_rows == len(layout.arms) and layout.widest <= _WIDEST_FOR_TRITON:

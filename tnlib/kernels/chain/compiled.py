@@ -218,7 +218,9 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
     for sample in range(start, stop, CHUNK):
         count = min(CHUNK, stop - sample)
         lanes = (count + length - 1) // length * length
-        fill(span + 1, lanes, window, 1.0)
+        fill(int64(1), lanes, window, 1.0)
+        if count < lanes:
+            fill(span, length, (window[0], step + lanes - length, step), 1.0)
         for arm in range(first_arm, last_arm):
             first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = arms[arm]
             sites = all_sites[first_site:last_site]

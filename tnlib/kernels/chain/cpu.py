@@ -118,15 +118,10 @@ def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> tuple[Any,
     return _tables(layout, x.shape[0], length, jit.n_threads(), backward)
 
 
-def _places(tensors: Sequence[Tensor]) -> np.ndarray:
-    """Return each contiguous tensor's address and length."""
-    return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
-
-
 def _launch(
     tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
 ) -> None:
-    given = (x, _places(weights), *arrays)
+    given = (x, jit.places(weights), *arrays)
     jit.launch(compiled, tables, given, n_tasks=len(tables[0]), scratch=int(tables[3][-1]))
 
 
@@ -167,7 +162,7 @@ def backward(
     for replica in replicas if needs_weights else ():
         for weight, start, stop in _geometry(layout).gaps:
             jit.flat(replica[weight])[start:stop] = 0
-    places = np.array([_places(replica) for replica in replicas])
+    places = np.array([jit.places(replica) for replica in replicas])
     _launch(
         tables,
         weights,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlib.kernels.regroup import indices
+from tnlib.kernels.dense import indices
 from tnlib.planning.tables import Table
 from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
 from tnlib.rpn.expansions.densities import log_normal

@@ -1,0 +1,180 @@
+"""The tape kernel against the same steps in torch, in double precision."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tnlib as tn
+from tests.helpers import assert_near
+from tnlib import runtime
+from tnlib.kernels import tape
+from tnlib.planning.builder import Builder
+from tnlib.planning.plan import make_plan
+from tnlib.planning.program import BATCH, with_batch
+from tnlib.planning.tails import batch_axes
+
+ROOM = 10**8
+
+
+def on_tape(plan, inputs):
+    """Run a plan's tail on a tape, whether or not that is faster."""
+    plan.tail.choices.clear()
+    with mock.patch.object(tape, "_is_faster", return_value=True) as asked:
+        output = runtime.run(plan, inputs, ROOM)
+    assert asked.called
+    return output
+
+
+def check_plan(plan, inputs, reference, dtype=torch.float64):
+    """Compare a tape's value, and its gradients for the inputs that want one."""
+    wanted = [i for i, tensor in enumerate(inputs) if tensor.requires_grad]
+    narrow = [t.detach().to(dtype).requires_grad_(t.requires_grad) for t in inputs]
+    expected, output = reference(*inputs), on_tape(plan, narrow)
+    tolerance, probe = 1e-9 if dtype == torch.float64 else 1e-3, torch.randn_like(expected)
+    assert_near(output, expected, tolerance)
+    with torch.no_grad():
+        assert torch.equal(on_tape(plan, narrow), output)
+    grads = [
+        torch.autograd.grad(y, [xs[i] for i in wanted], probe.to(y.dtype), materialize_grads=True)
+        for y, xs in ((output, narrow), (expected, inputs))
+    ]
+    assert_near(*[torch.cat([g.flatten() for g in own]) for own in grads], tolerance)
+
+
+class RandomProgram:
+    """Applies random steps to one value, and draws their other operands as new inputs."""
+
+    def __init__(self, seed):
+        self.random, self.builder = random.Random(seed), Builder()
+        self.batch = [BATCH] * (seed % 4 > 0)
+        self.value = self.builder.add_input((*self.batch, *self.sizes(2)))
+        moves = [self.product] * 4 + [self.sum, self.number, self.trace, self.view, self.copy]
+        for move in [self.product, *self.random.choices(moves, k=4), self.product, self.number]:
+            move()
+
+    def sizes(self, count):
+        return self.random.choices([1, 2, 3, 5, 7, 16, 19], k=count)
+
+    @property
+    def static(self):
+        return list(self.builder.shapes[self.value][len(self.batch) :])
+
+    def emit(self, kernel, reads, *settings):
+        self.value = self.builder.one(kernel, reads, *settings)
+
+    def product(self):
+        size_of = dict(enumerate([*self.static, *self.sizes(self.random.randint(1, 2))], 1))
+        own = list(range(1, len(self.static) + 1))
+        shared = self.random.sample(own, self.random.randint(max(0, len(own) - 2), len(own)))
+        other = shared + list(size_of)[len(own) :]
+        kept = [k for k in size_of if k not in shared] + shared[: len(own) < 3 and len(shared) % 2]
+        for labels in (other, kept):
+            self.random.shuffle(labels)
+        lead, batch = self.batch * self.random.randint(0, 1), [0] * len(self.batch)
+        operand = self.builder.add_input((*lead, *[size_of[k] for k in other]))
+        inputs = [(*batch, *own), (*batch[: len(lead)], *other)]
+        self.value = self.builder.einsum([self.value, operand], inputs, (*batch, *kept))
+
+    def sum(self):
+        other = self.builder.add_input(self.builder.shapes[self.value])
+        self.emit("arithmetic", [self.value, other], self.random.choice("+-*"))
+
+    def number(self):
+        symbol = self.random.choice("+-*/")
+        self.emit(
+            "with_number", [self.value], symbol, 1.5, symbol != "/" and self.random.random() < 0.5
+        )
+
+    def trace(self):
+        n_kept, size = len(self.batch) + len(self.static) - 1, self.static[-1]
+        square = self.builder.add_input((size, 3, 3))
+        traced = self.builder.einsum([square], [(0, 1, 1)], (0,))
+        labels = tuple(range(n_kept + 1))
+        self.value = self.builder.einsum([self.value, traced], [labels, labels[-1:]], labels)
+
+    def view(self):
+        lead = len(self.batch)
+        order = self.random.sample(range(lead, lead + len(self.static)), len(self.static))
+        self.value = self.builder.permute(self.value, [*range(lead), *order])
+        self.emit("reshape", [self.value], lead, tuple(self.static[::-1]))
+        self.emit("narrow", [self.value], lead, self.static[0] // 3, (self.static[0] + 1) // 2)
+
+    def copy(self):
+        lead, rank = len(self.batch), len(self.batch) + len(self.static)
+        smaller = self.builder.add_input((*self.batch, *[(n + 1) // 2 for n in self.static]))
+        self.emit("stack", [self.value, smaller, self.value])
+        self.value = self.builder.einsum(
+            [self.value], [tuple(range(rank + 1))], tuple(range(1, rank + 1))
+        )
+        self.emit("concatenate", [self.value, self.value], lead)
+
+
+def check_random_program(seed, batch, dtype):
+    drawn = RandomProgram(seed)
+    plan = make_plan(drawn.builder.finish(drawn.value))
+    torch.manual_seed(seed)
+    inputs = []
+    for number, value in enumerate(plan.program.inputs):
+        shape = with_batch(plan.program.shapes[value], batch)
+        needs = number == 1 or drawn.random.random() < 0.7
+        inputs.append(torch.randn(shape, dtype=torch.float64, requires_grad=needs))
+    assert batch_axes(plan.program.shapes[plan.program.output]) == [0] * len(drawn.batch)
+    check_plan(plan, inputs, lambda *tensors: runtime.run(plan, tensors), dtype)
+
+
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([1, 2, 5, 16, 17, 41]),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_random_programs_match_their_steps_in_torch(seed, batch, dtype):
+    check_random_program(seed, batch, dtype)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 19])
+def test_sums_that_are_longer_than_one_block(batch):
+    builder = Builder()
+    x, y, w = [builder.add_input(shape) for shape in [(BATCH, 20, 300), (BATCH, 300), (300, 300)]]
+    rows = builder.einsum([x, w], [(0, 1, 2), (2, 3)], (0, 1, 3))
+    rows = builder.one("with_number", [rows], "+", 1.0, False)
+    plan = make_plan(builder.finish(builder.einsum([rows, y], [(0, 1, 2), (0, 2)], (0, 1))))
+    shapes = [(batch, 20, 300), (batch, 300), (300, 300)]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    check_plan(plan, inputs, lambda x, y, w: ((x @ w + 1) * y[:, None]).sum(2))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_a_long_product_leaves_the_range_of_floats_and_comes_back(scale):
+    model = tn.models.MPS(60, 2, 3, init_method="canonical")
+    cores = [
+        core.detach() * (scale if i < 30 else 1 / scale) for i, core in enumerate(model.tensors)
+    ]
+    scaled = tn.models.MPS(tensors=cores)
+    assert_near(scaled.inner(scaled), model.inner(model), 1e-4)
+    assert_near(scaled.norm(log_scale=True) + 1, model.norm(log_scale=True) + 1, 1e-4)
+
+
+def test_gradients_are_the_same_on_any_number_of_threads():
+    model = tn.models.Tree([8, 4, 2, 1], [[6, 6, 6]] * 4).double()
+    x = torch.rand(999, 16, 6).double()
+    threads, grads = torch.get_num_threads(), []
+    for forward, backward in [(1, 1), (2, 2), (1, 2), (2, 1)]:
+        torch.set_num_threads(forward)
+        output = model(x).square().sum()
+        torch.set_num_threads(backward)
+        grads += torch.autograd.grad(output, list(model.parameters()))
+    torch.set_num_threads(threads)
+    for grad in grads[1:]:
+        assert_near(grad, grads[0])
+
+
+def test_weights_of_another_size_never_reach_the_compiled_loop():
+    model = tn.models.Tree([2, 1], [[2, 2, 3], [3, 3, 4]])
+    x, weights = torch.rand(5, 4, 2), dict(model.named_parameters())
+    model(x)
+    with pytest.raises(RuntimeError, match="split"):
+        torch.func.functional_call(model, {name: w[:-1] for name, w in weights.items()}, (x,))

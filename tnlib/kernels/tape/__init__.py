@@ -1,0 +1,94 @@
+"""The tape kernel: many small steps of a plan as one compiled call, and one autograd node.
+
+Small steps cost torch far more in calls and copies than in arithmetic. Large ones are faster in
+its BLAS, so each kind of call compares estimates once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnlib.kernels import fusing
+from tnlib.planning.program import with_batch
+from tnlib.planning.shapes import FLOPS_PER_CALL
+from tnlib.planning.tails import Tail
+
+if TYPE_CHECKING:
+    from tnlib.kernels.tape.cpu import Player
+
+_FLOPS_PER_CYCLE = 25
+_MOST_CHOICES = 64
+
+
+class Job(NamedTuple):
+    """A tape, a batch size, and the same steps in torch as a function of their inputs."""
+
+    player: "Player"
+    batch: int
+    portable: Callable[..., Tensor]
+
+
+_KERNEL = fusing.Fusable(
+    lambda job, *tensors: job.portable(*tensors),
+    lambda job, keep, *tensors: job.player.forward(job.batch, keep, tensors),
+    lambda job, _, saved, grad, needs: job.player.backward(job.batch, saved[0], grad, needs),
+)
+
+
+def _player(tail: Tail, dtype: torch.dtype, is_single: bool) -> "Player":
+    if (dtype, is_single) not in tail.tapes:
+        tail.tapes[dtype, is_single] = fusing.imported(f"{__name__}.cpu").Player(
+            tail, dtype, is_single
+        )
+    return tail.tapes[dtype, is_single]
+
+
+def _is_faster(tail: Tail, batch: int, cycles: float, threads: int) -> bool:
+    calls = FLOPS_PER_CALL * len(tail.steps)
+    work = max(tail.fixed_cost - calls, 0) + tail.sample_cost * batch
+    starting = FLOPS_PER_CALL * (2 + len(tail.inputs) / 8)
+    return starting + _FLOPS_PER_CYCLE * cycles < calls + 2 * work / threads
+
+
+def _choose(
+    tail: Tail,
+    shapes: tuple[torch.Size, ...],
+    dtype: torch.dtype,
+    keep: bool,
+    room: int,
+    threads: int,
+) -> tuple["Player", int] | None:
+    """Return the fastest tape and the batch size, if a tape suits the shapes and beats torch."""
+    batch = 0 if tail.batched is None else shapes[tail.batched][:1].numel()
+    if list(shapes) != [with_batch(tail.program.shapes[value], batch) for value in tail.inputs]:
+        return None
+    players = [_player(tail, dtype, is_single) for is_single in (False, True)[: 1 + (batch == 1)]]
+    player = min(players, key=lambda player: player.launch(batch, keep).cycles)
+    launch = player.launch(batch, keep)
+    fits = launch.n_values <= room and _is_faster(tail, batch, launch.cycles, threads)
+    return (player, batch) if fits else None
+
+
+def play(
+    tail: Tail, portable: Callable[..., Tensor], room: int, tensors: Sequence[Tensor]
+) -> Tensor | None:
+    """Return the result of a tail, or None if its steps should run one by one.
+
+    Args:
+        tail: The steps.
+        portable: The same in torch, for double backward.
+        room: The most elements that a tape may keep.
+        tensors: The tail's inputs.
+    """
+    if not fusing.suits(tensors):
+        return None
+    shapes, keep = tuple([tensor.shape for tensor in tensors]), fusing.needs_gradient(tensors)
+    key = (shapes, tensors[0].dtype, keep, room, torch.get_num_threads())
+    choice: Any = tail.choices.get(key, ...)
+    if choice is ...:
+        if len(tail.choices) >= _MOST_CHOICES:
+            tail.choices.clear()
+        choice = tail.choices[key] = _choose(tail, *key)
+    return choice and fusing.run_fused(_KERNEL, Job(*choice, portable), tensors)

@@ -1,0 +1,122 @@
+"""Writes sums and products of cells onto a tape."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from tnlib.kernels.tape.instructions import FILL, FIXED, LANES, Cells, Matrices, Pass, Product
+
+Term = tuple[Cells, Sequence[int]]  # Cells, and a label for each of their axes.
+
+_ALIGNMENT = 16  # Fixed values start on a vector, and may be written as whole vectors.
+
+
+def flattened(cells: Cells) -> Cells:
+    return cells._replace(at=cells.at.reshape(-1))
+
+
+def start_of(cells: Cells) -> int:
+    return cells.at.item(0)
+
+
+def _offsets(at: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """Return the addresses along some axes, flattened, relative to the first."""
+    others = [axis for axis in range(at.ndim) if axis not in axes]
+    return at.transpose(*others, *axes)[(0,) * len(others)].reshape(-1) - at.item(0)
+
+
+def product_of(a: Term, b: Term, c: Term) -> Product:
+    """Return ``c += a * b``, summed over the labels that ``c`` lacks."""
+    strides: dict[int, int] = {}
+    for cells, labels in sorted((c, a, b), key=lambda term: term[0].space):
+        for label, stride in zip(labels, cells.at.strides, strict=True):
+            strides.setdefault(label, stride)
+    order = sorted(strides, key=strides.__getitem__, reverse=True)  # Keeps fixed cells in runs.
+    stack = [k for k in order if k in a[1] and k in b[1] and k in c[1]]
+    rows, depth, columns = [[k for k in order if k not in lacking[1]] for lacking in (b, c, a)]
+
+    def matrices(term: Term, *groups: list[int]) -> Matrices:
+        cells, labels = term
+        first, second, third = [_offsets(cells.at, [*map(labels.index, g)]) for g in groups]
+        return Matrices(cells.space, start_of(cells), first, second, third, cells.sources)
+
+    return Product(
+        matrices(a, stack, rows, depth),
+        matrices(b, stack, depth, columns),
+        matrices(c, stack, rows, columns),
+    )
+
+
+class Algebra:
+    """Allocates cells, and collects instructions. Cell 0 of each space is zero."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Product | Pass] = []
+        self.slopes: list[Product] = []
+        self.sizes = [0, 0]
+        self._constants: dict[tuple[float, int], Cells] = {}
+        for space in (FIXED, LANES):
+            self.constant(0, space)
+
+    def allocate(self, shape: Sequence[int], space: int, sources: int = 0) -> Cells:
+        start, count = self.sizes[space], math.prod(shape)
+        self.sizes[space] += count if space == LANES else -(-count // _ALIGNMENT) * _ALIGNMENT
+        return Cells(np.arange(start, start + count).reshape(shape), space, sources)
+
+    def run(self, code: int, *cells: Cells, argument: float = 0) -> None:
+        starts = tuple(map(start_of, cells))
+        self.instructions.append(Pass(code, cells[0].space, starts, cells[0].at.size, argument))
+
+    def zeros(self, shape: Sequence[int], *operands: Cells) -> Cells:
+        """Return cells in which to sum up a function of ``operands``."""
+        sources = reduce(int.__or__, [operand.sources for operand in operands])
+        cells = self.allocate(shape, max(operand.space for operand in operands), sources)
+        self.run(FILL, cells)
+        return cells
+
+    def constant(self, number: float, space: int = FIXED) -> Cells:
+        if (number, space) not in self._constants:
+            self._constants[number, space] = self.allocate((), space)
+            self.run(FILL, self._constants[number, space], argument=number)
+        return self._constants[number, space]
+
+    def add_product(self, a: Term, b: Term, c: Term) -> None:
+        """Write ``c += a * b``. An address must be a sum of one offset for each axis."""
+        self.slopes.append(product_of(a, b, c))
+        self.instructions.append(self.slopes[-1])
+
+    def add_scaled(self, factor: Cells, cells: Cells, total: Cells) -> None:
+        """Write ``total += factor * cells``, for a factor of one cell and any addresses."""
+        scalar = factor._replace(at=factor.at.reshape(()))
+        self.add_product((scalar, ()), (flattened(cells), (0,)), (flattened(total), (0,)))
+
+    def scaled(self, factor: Cells, cells: Cells) -> Cells:
+        total = self.zeros(cells.at.shape, factor, cells)
+        self.add_scaled(factor, cells, total)
+        return total
+
+    def weighted_sum(self, shape: Sequence[int], *terms: tuple[float, Cells]) -> Cells:
+        total = self.zeros(shape, *[cells for _, cells in terms])
+        for number, cells in terms:
+            factor = self.constant(number, FIXED if cells.space == total.space else LANES)
+            self.add_scaled(factor, cells._replace(at=np.broadcast_to(cells.at, shape)), total)
+        return total
+
+    def consecutive(self, cells: Cells) -> Cells:
+        """Return the same values in consecutive cells, copying them if need be."""
+        in_order = (np.diff(cells.at.reshape(-1)) == 1).all()
+        return cells if in_order else self.scaled(self.constant(1), cells)
+
+    def contract(self, a: Term, b: Term, output: Sequence[int]) -> Cells:
+        sizes = dict(zip([*a[1], *b[1]], a[0].at.shape + b[0].at.shape, strict=True))
+        a, b = [(self._separable(cells), labels) for cells, labels in (a, b)]
+        result = self.zeros([sizes[label] for label in output], a[0], b[0])
+        self.add_product(a, b, (result, output))
+        return result
+
+    def _separable(self, cells: Cells) -> Cells:
+        at = cells.at
+        sums = reduce(np.add.outer, [_offsets(at, [axis]) for axis in range(at.ndim)], at.item(0))
+        return cells if np.array_equal(sums, at) else self.scaled(self.constant(1), cells)

@@ -1,0 +1,240 @@
+"""The Numba loop that plays a tape. ``assembly.py`` encodes it, and ``cpu.py`` provides memory.
+
+Each thread plays the whole tape for one vector of samples after another, so values stay in cache.
+"""
+
+import math
+from typing import Any
+
+from numba import int64, prange
+
+from tnlib.kernels.jit import cached_jit, call_compiled
+from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose
+from tnlib.kernels.simd import (
+    array_at,
+    binary_exponent,
+    constant,
+    flush_denormals,
+    load,
+    max_abs,
+    restore_mode,
+    store,
+    vector_length,
+)
+from tnlib.kernels.tape.instructions import (
+    DEPTH,
+    FILL,
+    GRADIENT,
+    LANES,
+    LANES_COLUMNS,
+    LANES_PRODUCT,
+    LANES_ROWS,
+    LOAD,
+    MIXED_PRODUCT,
+    MIXED_ROWS,
+    PACKED_PRODUCT,
+    POWERS,
+    SPLIT,
+    STORE,
+)
+from tnlib.kernels.tape.tiles import lanes_tile, mixed_tile
+
+Table = Any  # A matrix: its array, its start, and where the offsets of its rows and columns are.
+
+
+@inlined
+def _add_lanes(m: int, n: int, k: int, offsets: Array, a: Table, b: Table, c: Table) -> None:
+    """Add ``a @ b`` to ``c``, in each lane."""
+    for i in range(0, m, LANES_ROWS):
+        for j in range(0, n, LANES_COLUMNS):
+            left, right = (a[0], a[1], a[2] + i, a[3]), (b[0], b[1], b[2], b[3] + j)
+            out = (c[0], c[1], c[2] + i, c[3] + j)
+            lanes_tile(
+                min(LANES_ROWS, m - i), min(LANES_COLUMNS, n - j), k, offsets, left, right, out
+            )
+
+
+@inlined
+def _add_mixed(m: int, n: int, k: int, offsets: Array, a: Table, b: Table, c: Table) -> None:
+    """Add ``a @ b`` to ``c``, where ``a`` holds numbers and the others vectors."""
+    for j in range(n):
+        i = ZERO
+        while i < m:
+            rows = m - i
+            if rows > MIXED_ROWS:
+                rows = min(MIXED_ROWS, (rows + 1) // 2)
+            left, right = (a[0], a[1], a[2] + i, a[3]), (b[0], b[1], b[2], b[3] + j)
+            mixed_tile(rows, 1, k, offsets, left, right, (c[0], c[1], c[2] + i, c[3] + j))
+            i += rows
+
+
+@inlined
+def _is_run(offsets: Array, at: int, width: int, length: int) -> bool:
+    """Return whether ``width`` offsets are those of one whole vector."""
+    is_run = width == length
+    for j in range(width):
+        is_run &= offsets[at + j] == offsets[at] + j
+    return is_run
+
+
+@inlined
+def _pack(width: int, k: int, offsets: Array, b: Table, in_lanes: bool, packed: Array) -> None:
+    """Copy ``width`` columns of ``b`` into one vector for each row, or for each lane of each row."""
+    source, length = b[0], vector_length(packed)
+    is_run, spare = _is_run(offsets, b[3], width, length), DEPTH * length
+    for row in range(k):
+        at = b[1] + offsets[b[2] + row]
+        if in_lanes:
+            for j in range(width):
+                store(packed, spare + j * length, load(source, at + offsets[b[3] + j]))
+            transpose(length, length, (packed, spare, length), (packed, row * length, k * length))
+        elif is_run:
+            store(packed, row * length, load(source, at + offsets[b[3]]))
+        else:
+            for j in range(width):
+                packed[row * length + j] = source[at + offsets[b[3] + j]]
+
+
+@called
+def _add_packed(
+    shape: Any, offsets: Array, a: Table, b: Table, c: Table, count: int, packed: Array
+) -> None:
+    """Add ``a @ b`` to the fixed ``c``, summed over ``count`` lanes if that is not 0."""
+    (m, n, k), length = shape, vector_length(packed)
+    spare, target = DEPTH * length, c[0]
+    for j in range(0, n, length):
+        width = min(length, n - j)
+        _pack(width, k, offsets, (b[0], b[1], b[2], b[3] + j), count > 0, packed)
+        is_run = _is_run(offsets, c[3] + j, width, length)
+        step = m if is_run else 2 * MIXED_ROWS
+        for i in range(0, m, step):
+            rows, out = min(step, m - i), (target, c[1], c[2], c[3] + j)
+            if not is_run:
+                out = (packed, spare, ZERO, ZERO)
+                for row in range(rows):
+                    store(packed, spare + row * length, constant(packed, 0.0))
+            left, right = (a[0], a[1], a[2] + i, a[3]), (packed, ZERO, ZERO, ZERO)
+            _add_mixed(rows, int64(1), k * max(count, 1), offsets, left, right, out)
+            for row in range(0 if is_run else rows):
+                at = c[1] + offsets[c[2] + i + row]
+                for column in range(width):
+                    target[at + offsets[c[3] + j + column]] += packed[spare + row * length + column]
+
+
+@called
+def _product(row: Array, offsets: Array, spaces: Any, count: int, packed: Array) -> None:
+    kind, m, n, k = row[0], row[2], row[3], row[4]
+    left, right, out = spaces[row[5]], spaces[row[10]], spaces[row[15]]
+    for g in range(row[1]):
+        a = (left, row[6] + offsets[row[7] + g], row[8], row[9])
+        b = (right, row[11] + offsets[row[12] + g], row[13], row[14])
+        c = (out, row[16] + offsets[row[17] + g], row[18], row[19])
+        if kind == LANES_PRODUCT:
+            _add_lanes(m, n, k, offsets, a, b, c)
+        elif kind == MIXED_PRODUCT:
+            _add_mixed(m, n, k, offsets, a, b, c)
+        else:
+            _add_packed((m, n, k), offsets, a, b, c, count, packed)
+
+
+@inlined
+def _fill(cells: Array, at: int, size: int, number: float) -> None:
+    for i in range(at, at + size, vector_length(cells)):
+        store(cells, i, constant(cells, number))
+
+
+@inlined
+def _copy(row: Array, cells: Array, tensor: Array, sample: int, count: int) -> None:
+    """Load or store a whole fixed tensor, or ``count`` samples of a batch."""
+    size, at, length = row[3], row[4], vector_length(cells)
+    if row[1] % GRADIENT == LANES:
+        width = size // length
+        inside, outside = (cells, at, length), (tensor, sample * width, width)
+        if row[0] == STORE:
+            transpose(width, count, inside, outside)
+        else:
+            _fill(cells, at, size if count < length else ZERO, 0.0)
+            transpose(count, width, outside, inside)
+    else:
+        own = cells[at : at + size]
+        source, target = (own, tensor) if row[0] == STORE else (tensor, own)
+        for i in range(0, size - length + 1, length):
+            store(target, i, load(source, i))
+        for i in range(size - size % length, size):
+            target[i] = source[i]
+
+
+@inlined
+def _nonlinear(row: Array, cells: Array) -> None:
+    code, size, at, first, second = row[0], row[3], row[4], row[5], row[6]
+    if code == SPLIT:
+        largest, in_lanes = constant(cells, 0.0), row[1] == LANES
+        for i in range(at, at + size, vector_length(cells) if in_lanes else 1):
+            largest = max_abs(largest, load(cells, i) if in_lanes else constant(cells, cells[i]))
+        exponent, scale = binary_exponent(largest)
+        store(cells, first, exponent)
+        store(cells, second, scale)
+        return
+    limit = 126.0 if cells.itemsize == 4 else 1022.0
+    for i in range(size):
+        x = cells[at + i]
+        if code == POWERS:  # Two finite factors: a power can be out of range while a result is not.
+            cells[first + i] = 2.0 ** min(x // 2, limit)
+            cells[second + i] = 2.0 ** min(x - x // 2, limit)
+        else:
+            cells[first + i], cells[second + i] = math.log(abs(x)), 1 / x
+
+
+@called
+def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed: Array) -> None:
+    """Run instructions on ``count`` samples from ``sample`` on; with none, on fixed cells alone."""
+    offsets, numbers, places = tables
+    for number in range(len(rows)):
+        row = rows[number]
+        code = row[0]
+        if LANES_PRODUCT <= code <= PACKED_PRODUCT:
+            _product(row, offsets, spaces, count, packed)
+        elif code == FILL:
+            _fill(spaces[row[1]], row[4], row[3], numbers[row[2]])
+        elif LOAD <= code <= STORE:
+            tensor = array_at(packed, places[row[2], 0], places[row[2], 1])
+            _copy(row, spaces[row[1]], tensor, sample, count)
+        else:
+            _nonlinear(row, spaces[row[1]])
+
+
+@cached_jit(_nrt=False)
+def run_task(task: int, tables: Any, arrays: Any) -> None:
+    """Play a pass for one thread's samples. Each thread computes the fixed cells for itself."""
+    tasks, rows, offsets, numbers, sizes = tables
+    values, fixed_gradients, places, scratch = arrays
+    first_row, last_row, n_fixed, n_lanes, is_saved = sizes
+    start, stop, fixed_at = tasks[task, 0], tasks[task, 1], tasks[task, 2]
+    mine, length = scratch[task], vector_length(values)
+    fixed, n_vectors = values[fixed_at : fixed_at + n_fixed], (stop - start + length - 1) // length
+    mode = flush_denormals()
+    for turn in range(-1, n_vectors + 1):
+        sample, count, part = start + turn * length, ZERO, rows[first_row:last_row]
+        if 0 <= turn < n_vectors:
+            count = min(length, stop - sample)
+        else:
+            part = rows[:first_row] if turn < 0 else rows[last_row:]
+        at = sample // length * n_lanes
+        lanes = values[at : at + n_lanes] if is_saved and count else mine[:n_lanes]
+        spaces = (fixed, lanes, fixed_gradients[task], mine[:n_lanes])
+        _play(part, (offsets, numbers, places), spaces, sample, count, mine[n_lanes:])
+    restore_mode(mode)
+
+
+@cached_jit(parallel=True)
+def run_tasks(address: int, tables: Any, arrays: Any) -> None:
+    """Call ``run_task``, compiled at ``address``, with a thread for each task."""
+    tasks, rows, offsets, numbers, sizes = tables
+    values, fixed_gradients, places, scratch = arrays
+    for task in prange(len(tasks)):
+        arguments = (
+            int64(task),
+            (tasks, rows, offsets, numbers, sizes),
+            (values, fixed_gradients, places, scratch),
+        )
+        call_compiled(address, arguments)

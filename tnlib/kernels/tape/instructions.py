@@ -1,0 +1,101 @@
+"""What a tape is made of.
+
+A tape works on cells in two spaces. A fixed cell holds one number, such as a weight. A cell in the
+lanes holds a vector, with one sample in each lane. Each space has a twin for gradients.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+FILL, LOAD, STORE, SPLIT, POWERS, LOG, LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT = range(9)
+FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for its twin.
+
+MIXED_ROWS = 6  # The tiles of a product that fit into registers.
+LANES_ROWS, LANES_COLUMNS = 3, 2
+DEPTH = (
+    256  # The most vectors of the right operand that one tile reads, so that they stay in cache.
+)
+
+
+class Cells(NamedTuple):
+    """Where a value lies.
+
+    Attributes:
+        at: The address of each element. A batch axis has size 1.
+        space: Their space.
+        sources: A bit for each input of the tape that needs the value's gradient.
+    """
+
+    at: np.ndarray
+    space: int
+    sources: int = 0
+
+
+class Matrices(NamedTuple):
+    """A stack of matrices: entry ``[g, i, j]`` lies at ``start + stack[g] + rows[i] + columns[j]``."""
+
+    space: int
+    start: int
+    stack: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+    sources: int
+
+    def transposed(self) -> "Matrices":
+        return Matrices(self.space, self.start, self.stack, self.columns, self.rows, self.sources)
+
+    def gradient(self) -> "Matrices":
+        return self._replace(space=self.space + GRADIENT)
+
+
+class Product(NamedTuple):
+    """``c += a @ b``. Entries may share a cell, which then gets their sum."""
+
+    a: Matrices
+    b: Matrices
+    c: Matrices
+
+    def transposed(self) -> "Product":
+        return Product(self.b.transposed(), self.a.transposed(), self.c.transposed())
+
+
+class Pass(NamedTuple):
+    """One pass over consecutive cells. It has no gradient.
+
+    Attributes:
+        code: ``FILL`` sets the cells to ``argument``. ``LOAD`` and ``STORE`` copy them from and to
+            the tensor of that number. The others write two results: ``SPLIT`` the exponent ``e`` of
+            the largest and ``2**-e``, ``POWERS`` two factors of 2 to the power of each, and ``LOG``
+            each ``log(abs(x))`` and ``1 / x``.
+        space: The space of the cells, and of the results.
+        starts: The first cell, then the first of each result.
+        count: The number of cells.
+        argument: See ``code``.
+    """
+
+    code: int
+    space: int
+    starts: tuple[int, ...]
+    count: int
+    argument: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    """A forward pass.
+
+    Attributes:
+        instructions: What to do, in order. The tensors are numbered: the inputs, then the output.
+        slopes: Products that the backward pass differentiates, with the forward pass's among them.
+        sizes: The number of cells in each space.
+        inputs: The cells of each input, which are consecutive.
+        output: Those of the output, likewise.
+    """
+
+    instructions: tuple[Product | Pass, ...]
+    slopes: tuple[Product, ...]
+    sizes: tuple[int, ...]
+    inputs: tuple[Cells, ...]
+    output: Cells

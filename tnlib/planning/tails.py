@@ -1,0 +1,94 @@
+"""Finds the steps at the end of a program that the CPU can run as one kernel, from a tape."""
+
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from tnlib.planning.program import Batch, Free, Program, Shape, Step, numel
+from tnlib.planning.shapes import COPIES, VIEWS, cost
+
+_MOST_CELLS = 1 << 22  # A tape is written from the address of every element of one sample.
+_FEWEST_STEPS = 2
+_SUPPORTED = VIEWS | COPIES | {"log_abs", "normalize", "ones", "regroup", "rescale"}
+
+
+@dataclass(frozen=True, eq=False)
+class Tail:
+    """The last steps of a program, none of which mixes samples.
+
+    Attributes:
+        program: The whole program.
+        steps: The steps.
+        inputs: The values that they take from earlier ones. A batch axis comes first.
+        batched: The position of the first of those that has one.
+        fixed_cost: Their ``cost`` at any batch size, when run one by one.
+        sample_cost: What each sample adds to that.
+        tapes: The kernel's tapes, which it fills in.
+        choices: Likewise, which of them it chose for each kind of call.
+    """
+
+    program: Program
+    steps: tuple[Step, ...]
+    inputs: tuple[int, ...]
+    batched: int | None
+    fixed_cost: int
+    sample_cost: int
+    tapes: dict[Any, Any] = field(default_factory=dict, repr=False)
+    choices: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+def batch_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if isinstance(size, Batch)]
+
+
+def find_tail(program: Program) -> Tail | None:
+    """Return all steps that a tape can hold, and that no other kind of step waits for."""
+    shapes, awaited, steps = program.shapes, set[int](), []
+    for step in reversed(program.steps):
+        if awaited.isdisjoint(step.writes) and _fits_a_tape(step, shapes):
+            steps.append(step)
+        else:
+            awaited.update(step.reads)
+    steps.reverse()
+    written = {value for step in steps for value in step.writes}
+    inputs = tuple(dict.fromkeys(v for step in steps for v in step.reads if v not in written))
+    computing = [step for step in steps if step.kernel not in VIEWS]
+    stored = [*inputs, *[value for step in computing for value in step.writes]]
+    if (
+        len(computing) < _FEWEST_STEPS
+        or any(batch_axes(shapes[value]) not in ([], [0]) for value in (*inputs, program.output))
+        or sum(numel(shapes[value], 1) for value in stored) > _MOST_CELLS
+    ):
+        return None
+    empty, single = [sum(cost(step, shapes, batch) for step in steps) for batch in (0, 1)]
+    batched = next((i for i, value in enumerate(inputs) if batch_axes(shapes[value])), None)
+    return Tail(program, tuple(steps), inputs, batched, empty, single - empty)
+
+
+def _fits_a_tape(step: Step, shapes: tuple[Shape, ...]) -> bool:
+    reads, writes = [[shapes[value] for value in values] for values in (step.reads, step.writes)]
+    for shape in reads + writes:
+        free = [type(size) for size in shape if isinstance(size, Free)]
+        if free not in ([], [Batch]) or 0 in shape:
+            return False
+    is_batched = [bool(batch_axes(shape)) for shape in reads]
+    if any(bool(batch_axes(shape)) != any(is_batched) for shape in writes):
+        return False
+    if step.kernel == "einsum":
+        pairs = zip([*step.settings[0], step.settings[1]], reads + writes, strict=True)
+        kinds = {
+            (k, type(n)) for labels, shape in pairs for k, n in zip(labels, shape, strict=True)
+        }
+        batches = {k for k, kind in kinds if kind is Batch}
+        return len(batches) <= 1 and all(kind is Batch for k, kind in kinds if k in batches)
+    if step.kernel == "arithmetic":
+        alike = reads[0] == reads[1] and batch_axes(reads[0]) == batch_axes(reads[1])
+        return step.settings[0] != "/" and alike
+    if step.kernel == "with_number":
+        symbol, number, reflected = step.settings
+        return isinstance(number, Real) and (symbol != "/" or (number != 0 and not reflected))
+    if step.kernel in COPIES:
+        return all(batch_axes(shape) == batch_axes(reads[0]) for shape in reads)
+    if step.kernel == "regroup":
+        return is_batched == [True, True, False]
+    return step.kernel in _SUPPORTED
