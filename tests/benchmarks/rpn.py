@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import re
-import statistics
 
+import numpy as np
 import torch
 
 import tnlib as tn
@@ -22,6 +23,7 @@ from tests.benchmarks.timing import (
 from tests.contract.cases import EXPANSIONS, RECONCILIATIONS
 from tnlib import rpn
 
+UNPAIRED = {"ExtendedExpansion", "NestedExpansion", "LinearExpansion", "CombinatorialExpansion"}
 THEIR_NAMES = {
     "b_spline": "bspline",
     "haar_wavelet": "harr_wavelet",
@@ -103,45 +105,42 @@ def resources(device):
     table("RPN: extra memory of training at batch 64", ["model", "MB"], rows)
 
 
+def _pair(first, second, m, n):
+    """Return our time and tinyBIG's for a training step, or for inference if the weight is fixed."""
+    peer, kind, x = peers.tinybig(), RECONCILIATIONS[second], torch.randn(64, m)
+    options = {"hidden_dim": 16} if "hidden_dim" in inspect.signature(kind).parameters else {}
+    ours = rpn.RPNHead(m, n, EXPANSIONS[first](), kind(**options), bias=True)
+    with contextlib.redirect_stdout(None):
+        expansion = their_class(peer.expansion, first)()
+    reconciliation = their_class(peer.reconciliation, second)(enable_bias=True, **options)
+    other = peers.tinybig_model([(m, n, expansion, reconciliation, {})])
+    run = training_step if other(x).requires_grad else inference
+    return medians(run(ours, x), run(other, x), seconds=0.03, rounds=5)
+
+
 def pairs(device):
-    """Time every expansion with every reconciliation that tinyBIG has too; fixed weights in inference."""
-    peer, m, n = peers.tinybig(), 96, 32
-    x, times = torch.randn(64, m), {}
-    for first in EXPANSIONS.keys() - {
-        "ExtendedExpansion",
-        "NestedExpansion",
-        "LinearExpansion",
-        "CombinatorialExpansion",
-    }:
-        for second, kind in RECONCILIATIONS.items():
-            theirs = their_class(peer.expansion, first), their_class(peer.reconciliation, second)
-            if theirs[1] is not None:
-                options = (
-                    {"hidden_dim": 16} if "hidden_dim" in inspect.signature(kind).parameters else {}
-                )
-                ours = rpn.RPNHead(m, n, EXPANSIONS[first](), kind(**options), bias=True)
-                with contextlib.redirect_stdout(None):
-                    expansion = theirs[0]()
-                other = peers.tinybig_model(
-                    [(m, n, expansion, theirs[1](enable_bias=True, **options), {})]
-                )
-                run = training_step if other(x).requires_grad else inference
-                times[first, second] = medians(run(ours, x), run(other, x), seconds=0.015)
+    """Time every expansion with every reconciliation that tinyBIG has too."""
+    firsts = EXPANSIONS.keys() - UNPAIRED
+    seconds = [name for name in RECONCILIATIONS if their_class(peers.tinybig().reconciliation, name)]
+    grid = sorted(itertools.product(firsts, seconds))
+    times = [
+        {pair: _pair(*pair, 96, 32) for pair in grid},
+        {pair: _pair(*pair, 768, 256) for pair in grid if pair[0] != "TaylorExpansion"},
+    ]
 
-    def rows(position):
-        for name in sorted({pair[position] for pair in times}):
-            own = [value for pair, value in times.items() if pair[position] == name]
-            ratios = [theirs / ours for ours, theirs in own]
-            yield (
-                name,
-                ms(statistics.median(ours for ours, _ in own)),
-                *[f"{f(ratios):.1f}x" for f in (min, statistics.median, max)],
-            )
+    def cells(found, position, name):
+        own = [value for pair, value in found.items() if pair[position] == name]
+        if not own:
+            return ["", ""]
+        low, middle, high = np.quantile([theirs / ours for ours, theirs in own], [0, 0.5, 1])
+        return [ms(np.median(own, 0)[0]), f"{middle:.1f}x ({low:.1f} to {high:.1f})"]
 
-    for position, (kind, other) in enumerate(
-        [("expansion", "reconciliation"), ("reconciliation", "expansion")]
-    ):
-        title = f"RPN: each {kind} over every {other}, a training step from {m} to {n} at batch 64"
+    for position, (kind, other) in enumerate(itertools.permutations(["expansion", "reconciliation"])):
         table(
-            title, [kind, "tnlib, median ms", "lowest ratio", "median", "highest"], rows(position)
+            f"RPN: each {kind} over every {other}, a training step at batch 64",
+            [kind, "96 to 32, ms", "ratio", "768 to 256, ms", "ratio"],
+            (
+                [name, *[cell for found in times for cell in cells(found, position, name)]]
+                for name in sorted({pair[position] for pair in grid})
+            ),
         )

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tnlib.kernels.modes import can_inspect, is_plain
+from tnlib.kernels.modes import is_plain, transforming
+
+_DTYPES = (torch.float32, torch.float64)
 
 imported = cache(import_module)  # For modules that import Numba, which takes a while.
 
@@ -55,9 +57,9 @@ class _Fused(torch.autograd.Function):
 def suits(tensors: Sequence[Tensor]) -> bool:
     """Return whether compiled CPU code can take these tensors."""
     dtype = tensors[0].dtype
-    if not can_inspect(tensors[0]) or dtype not in (torch.float32, torch.float64):
+    if torch.compiler.is_compiling() or transforming() or dtype not in _DTYPES:
         return False
-    return all([t.numel() and t.is_cpu and t.dtype == dtype and is_plain(t) for t in tensors])  # noqa: C419
+    return all([t.is_cpu and t.dtype == dtype and is_plain(t) and t.numel() for t in tensors])  # noqa: C419
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:

@@ -71,7 +71,8 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
 
 def places(tensors: Sequence[torch.Tensor]) -> np.ndarray:
     """Return each contiguous tensor's address and length."""
-    return np.array([(t.data_ptr(), t.numel()) for t in tensors], dtype=np.int64).reshape(-1, 2)
+    numbers = [number for t in tensors for number in (t.data_ptr(), t.numel())]
+    return np.array(numbers, np.int64).reshape(-1, 2)
 
 
 @intrinsic

@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
 
 def transforming() -> bool:
     """Return whether a ``torch.func`` transform or forward-mode differentiation is active."""
@@ -14,10 +17,9 @@ def transforming() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Return whether code outside torch may read the tensor's memory."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and not (tensor.is_meta or tensor.is_neg())
-        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
-        and not torch.jit.is_tracing()
+        type(tensor) in _PLAIN_TYPES
+        and not (tensor.is_meta or tensor.is_neg() or _is_batched(tensor))
+        and not torch._C._is_tracing()
     )
 
 

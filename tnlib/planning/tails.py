@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 from tnlib.planning.program import Batch, Free, Program, Shape, Step, numel
-from tnlib.planning.shapes import COPIES, VIEWS, cost
+from tnlib.planning.shapes import COPIES, FLOPS_PER_ELEMENT, VIEWS, cost, temporaries
 
 _MOST_CELLS = 1 << 22  # A tape is written from the address of every element of one sample.
 _FEWEST_STEPS = 2
@@ -60,9 +60,15 @@ def find_tail(program: Program) -> Tail | None:
         or sum(numel(shapes[value], 1) for value in stored) > _MOST_CELLS
     ):
         return None
-    empty, single = [sum(cost(step, shapes, batch) for step in steps) for batch in (0, 1)]
+    empty, single = [sum(_cost(step, shapes, batch) for step in steps) for batch in (0, 1)]
     batched = next((i for i, value in enumerate(inputs) if batch_axes(shapes[value])), None)
     return Tail(program, tuple(steps), inputs, batched, empty, single - empty)
+
+
+def _cost(step: Step, shapes: tuple[Shape, ...], batch: int) -> int:
+    """Return a step's ``cost``, and that of the temporaries that a tape does without."""
+    written = sum(numel(shape, batch) for shape in temporaries(step, shapes)[len(step.writes) :])
+    return cost(step, shapes, batch) + FLOPS_PER_ELEMENT * written
 
 
 def _fits_a_tape(step: Step, shapes: tuple[Shape, ...]) -> bool:

@@ -173,11 +173,10 @@ class RPNHead(TensorNetwork):
         return [self._like().new_zeros(1, size) for size in self._features.sizes]
 
     def _product(self, x: Tensor) -> Tensor:
+        expansion = self.expansion
         if not self._normalizes:
-            return self._replay("contract", self.expansion.finished_factors(x))
-        factors = self.expansion.factors(
-            self.expansion.preprocess(x) if self.expansion.preprocess else x
-        )
+            return self._replay("contract", expansion.finished_factors(x))
+        factors = expansion.factors(expansion.preprocess.applied(x))
         outputs = self._replay("contract", [layer_norm.with_ones(factor) for factor in factors])
         return layer_norm.normalized(self._features, outputs, factors)
 
@@ -197,11 +196,11 @@ class RPNHead(TensorNetwork):
             raise ShapeError(f"expected input of shape (*batch, {self.m}), got {tuple(x.shape)}")
         batch, x = x.shape[:-1], inputs.cast(x, self._like().dtype)
         x = x if len(batch) == 1 else x.reshape(math.prod(batch), self.m)
-        x = self.preprocess(x) if self.preprocess else x
+        x = self.preprocess.applied(x)
         y = self._product_within_budget(x)
-        y = y if self.bias is None else y + self.bias
+        y = y if (bias := self.bias) is None else y + bias
         y = y if isinstance(self.remainder, ZeroRemainder) else y + self.remainder(x)
-        y = (self.postprocess(y) if self.postprocess else y).contiguous()
+        y = self.postprocess.applied(y).contiguous()
         return y if len(batch) == 1 else y.view(*batch, self.n)
 
     def config(self) -> dict[str, Any]:

@@ -72,6 +72,10 @@ class Processing(nn.Module):
         pairs = zip(self.given, self._modules.values(), strict=True)
         return [step if isinstance(step, str) else module for step, module in pairs]  # type: ignore[misc]
 
+    def applied(self, x: Tensor) -> Tensor:
+        """Like calling it, but free if there are no steps."""
+        return self(x) if self.given else x
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.is_bound:
             raise ValueError(

@@ -19,6 +19,7 @@ from tnlib.kernels.tape.instructions import (
     MIXED_PRODUCT,
     MIXED_ROWS,
     PACKED_PRODUCT,
+    SCALAR_PRODUCT,
     STORE,
     Cells,
     Matrices,
@@ -29,6 +30,7 @@ from tnlib.kernels.tape.instructions import (
 
 _ROW = 20  # The code and four sizes, then five numbers for each operand.
 _CYCLES_PER_TILE = 20
+_CYCLES_PER_PACKING = 100
 
 
 class Code(NamedTuple):
@@ -94,28 +96,35 @@ def _by_space(instructions: Iterable[Product | Pass]) -> list[list[Product | Pas
     return groups
 
 
-def _kind(product: Product) -> int:
-    if not _in_lanes(product.c):
-        return PACKED_PRODUCT
-    return LANES_PRODUCT if _in_lanes(product.a) and _in_lanes(product.b) else MIXED_PRODUCT
+def _kinds(product: Product) -> list[int]:
+    """Return the loops that can compute a product."""
+    return {
+        (True, True, True): [LANES_PRODUCT],
+        (False, True, True): [MIXED_PRODUCT],
+        (True, True, False): [PACKED_PRODUCT],
+        (False, False, False): [PACKED_PRODUCT, SCALAR_PRODUCT],
+    }.get((_in_lanes(product.a), _in_lanes(product.b), _in_lanes(product.c)), [])
 
 
-def _is_straight(offsets: np.ndarray, length: int) -> bool:
+def _is_run(offsets: np.ndarray, length: int) -> bool:
     return len(offsets) >= length and offsets[length - 1] - offsets[0] == length - 1
 
 
-def _cycles(product: Product, length: int) -> float:
+def _cycles(kind: int, product: Product, length: int) -> float:
     """Return about how long a product takes, where a vector's multiply-add is one cycle."""
-    (a, b, c), kind = product, _kind(product)
+    a, b, c = product
     m, n, k = len(a.rows), len(b.columns), len(b.rows)
+    if kind == SCALAR_PRODUCT:
+        return len(c.stack) * (_CYCLES_PER_TILE + m * k * (8 + 2 * n))
     if kind == LANES_PRODUCT:
         n_tiles = -(-m // LANES_ROWS) * -(-n // LANES_COLUMNS)
         return len(c.stack) * (m * n * (k + 2) + n_tiles * (2 * k + _CYCLES_PER_TILE))
     depth, packing, adding = k, 0, 2
     if kind == PACKED_PRODUCT:
         depth = k * length if _in_lanes(b) else k
-        packing = 8 * depth if _in_lanes(b) or not _is_straight(b.columns, length) else 2 * depth
-        adding = 2 if _is_straight(c.columns, length) else 2 * min(n, length)
+        per_row = 8 if _in_lanes(b) else 2 if _is_run(b.columns, length) else 4 + 2 * min(n, length)
+        packing = _CYCLES_PER_PACKING + per_row * depth
+        adding = 2 if _is_run(c.columns, length) else 8 + 2 * min(n, length)
         n = -(-n // length)
     tiles = max(m, 4) * depth + -(-m // MIXED_ROWS) * _CYCLES_PER_TILE
     return len(c.stack) * n * (packing + tiles + m * adding)
@@ -151,10 +160,10 @@ class _Encoder:
         """Encode an instruction, and return its cycles."""
         if isinstance(instruction, Product):
             both = (instruction, instruction.transposed())
-            ways = [p for p in both if _kind(p) != MIXED_PRODUCT or not _in_lanes(p.a)]
-            best = min(ways, key=lambda product: _cycles(product, self.length))
-            self.rows += self._blocks(best)
-            return _cycles(best, self.length)
+            ways = [(_cycles(kind, p, self.length), kind, p) for p in both for kind in _kinds(p)]
+            cycles, kind, product = min(ways, key=lambda way: way[0])
+            self.rows += self._blocks(kind, product)
+            return cycles
         code, space, starts, count, argument = instruction
         if code == FILL:
             self.numbers.append(argument)
@@ -170,9 +179,9 @@ class _Encoder:
         unit = self.length
         return Matrices(space, start * unit, stack * unit, rows * unit, columns * unit, sources)
 
-    def _blocks(self, product: Product) -> Iterator[list[int]]:
+    def _blocks(self, kind: int, product: Product) -> Iterator[list[int]]:
         """Yield a row for each block of the summed axis."""
-        kind, (a, b, c) = _kind(product), map(self._in_floats, product)
+        a, b, c = map(self._in_floats, product)
         sums_lanes = kind == PACKED_PRODUCT and _in_lanes(a)
         size = DEPTH // (self.length if sums_lanes else 4 if kind == LANES_PRODUCT else 1)
         for first in range(0, len(b.rows), size):

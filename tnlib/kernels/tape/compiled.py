@@ -1,12 +1,13 @@
 """The Numba loop that plays a tape. ``assembly.py`` encodes it, and ``cpu.py`` provides memory.
 
 Each thread plays the whole tape for one vector of samples after another, so values stay in cache.
+Hot scalar loops index with ``uintp``, which spares Numba's test for negative indices.
 """
 
 import math
 from typing import Any
 
-from numba import int64, prange
+from numba import int64, prange, uintp
 
 from tnlib.kernels.jit import cached_jit, call_compiled
 from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose
@@ -32,8 +33,8 @@ from tnlib.kernels.tape.instructions import (
     LOAD,
     MIXED_PRODUCT,
     MIXED_ROWS,
-    PACKED_PRODUCT,
     POWERS,
+    SCALAR_PRODUCT,
     SPLIT,
     STORE,
 )
@@ -69,6 +70,18 @@ def _add_mixed(m: int, n: int, k: int, offsets: Array, a: Table, b: Table, c: Ta
 
 
 @inlined
+def _add_scalars(m: int, n: int, k: int, offsets: Array, a: Table, b: Table, c: Table) -> None:
+    """Add ``a @ b`` to ``c``, where all hold numbers."""
+    for i in range(m):
+        for inner in range(k):
+            factor = a[0][a[1] + offsets[a[2] + i] + offsets[a[3] + inner]]
+            source, target = b[1] + offsets[b[2] + inner], c[1] + offsets[c[2] + i]
+            for j in range(n):
+                value = factor * b[0][uintp(source + offsets[uintp(b[3] + j)])]
+                c[0][uintp(target + offsets[uintp(c[3] + j)])] += value
+
+
+@inlined
 def _is_run(offsets: Array, at: int, width: int, length: int) -> bool:
     """Return whether ``width`` offsets are those of one whole vector."""
     is_run = width == length
@@ -92,7 +105,7 @@ def _pack(width: int, k: int, offsets: Array, b: Table, in_lanes: bool, packed: 
             store(packed, row * length, load(source, at + offsets[b[3]]))
         else:
             for j in range(width):
-                packed[row * length + j] = source[at + offsets[b[3] + j]]
+                packed[uintp(row * length + j)] = source[uintp(at + offsets[uintp(b[3] + j)])]
 
 
 @called
@@ -118,7 +131,8 @@ def _add_packed(
             for row in range(0 if is_run else rows):
                 at = c[1] + offsets[c[2] + i + row]
                 for column in range(width):
-                    target[at + offsets[c[3] + j + column]] += packed[spare + row * length + column]
+                    value = packed[uintp(spare + row * length + column)]
+                    target[uintp(at + offsets[uintp(c[3] + j + column)])] += value
 
 
 @called
@@ -133,6 +147,8 @@ def _product(row: Array, offsets: Array, spaces: Any, count: int, packed: Array)
             _add_lanes(m, n, k, offsets, a, b, c)
         elif kind == MIXED_PRODUCT:
             _add_mixed(m, n, k, offsets, a, b, c)
+        elif kind == SCALAR_PRODUCT:
+            _add_scalars(m, n, k, offsets, a, b, c)
         else:
             _add_packed((m, n, k), offsets, a, b, c, count, packed)
 
@@ -192,7 +208,7 @@ def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed
     for number in range(len(rows)):
         row = rows[number]
         code = row[0]
-        if LANES_PRODUCT <= code <= PACKED_PRODUCT:
+        if code >= LANES_PRODUCT:
             _product(row, offsets, spaces, count, packed)
         elif code == FILL:
             _fill(spaces[row[1]], row[4], row[3], numbers[row[2]])

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-FILL, LOAD, STORE, SPLIT, POWERS, LOG, LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT = range(9)
+FILL, LOAD, STORE, SPLIT, POWERS, LOG = range(6)
+# Products of vectors, of numbers and vectors, of operands packed into vectors, and of numbers.
+LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT, SCALAR_PRODUCT = range(6, 10)
 FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for its twin.
 
 MIXED_ROWS = 6  # The tiles of a product that fit into registers.

@@ -81,11 +81,7 @@ class Expansion(Part):
 
     def finished_factors(self, x: Tensor) -> list[Tensor]:
         """Like ``factors``, with the processing steps."""
-        return (
-            [self(x)]
-            if self.postprocess
-            else self.factors(self.preprocess(x) if self.preprocess else x)
-        )
+        return [self(x)] if self.postprocess.given else self.factors(self.preprocess.applied(x))
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0:
@@ -96,7 +92,7 @@ class Expansion(Part):
             )
             raise TypeError(f"expected a floating-point tensor of shape (*batch, m), got {given}")
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        features = self.postprocess(self.expand(self.preprocess(rows)))
+        features = self.postprocess.applied(self.expand(self.preprocess.applied(rows)))
         return features.reshape(*x.shape[:-1], features.shape[1])
 
 
