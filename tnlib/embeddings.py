@@ -88,9 +88,8 @@ def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
     _check_tensor(data)
     waves = harmonics(data, _check_size("dim", dim) // 2, 1.0)[: dim - 1]
-    return _components(
-        [torch.ones_like(data * 1.0), *[math.sqrt(2) * wave for wave in waves]], axis
-    )
+    ones = torch.ones_like(waves[0] if waves else data * 1.0)
+    return _components([ones, *[wave.mul_(math.sqrt(2)) for wave in waves]], axis)
 
 
 def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tensor:

@@ -121,7 +121,9 @@ def _pair(first, second, m, n):
 def pairs(device):
     """Time every expansion with every reconciliation that tinyBIG has too."""
     firsts = EXPANSIONS.keys() - UNPAIRED
-    seconds = [name for name in RECONCILIATIONS if their_class(peers.tinybig().reconciliation, name)]
+    seconds = [
+        name for name in RECONCILIATIONS if their_class(peers.tinybig().reconciliation, name)
+    ]
     grid = sorted(itertools.product(firsts, seconds))
     times = [
         {pair: _pair(*pair, 96, 32) for pair in grid},
@@ -135,7 +137,9 @@ def pairs(device):
         low, middle, high = np.quantile([theirs / ours for ours, theirs in own], [0, 0.5, 1])
         return [ms(np.median(own, 0)[0]), f"{middle:.1f}x ({low:.1f} to {high:.1f})"]
 
-    for position, (kind, other) in enumerate(itertools.permutations(["expansion", "reconciliation"])):
+    for position, (kind, other) in enumerate(
+        itertools.permutations(["expansion", "reconciliation"])
+    ):
         table(
             f"RPN: each {kind} over every {other}, a training step at batch 64",
             [kind, "96 to 32, ms", "ratio", "768 to 256, ms", "ratio"],

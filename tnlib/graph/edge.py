@@ -6,7 +6,7 @@ import torch
 
 from tnlib import graph
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import Axis
+from tnlib.graph.axes import Axis, is_batch
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import recorder, refuse_while_recording
 from tnlib.planning.program import Free
@@ -36,7 +36,7 @@ class Edge:
 
     def _axis_at(self, port: Port) -> Axis:
         node = self._node_at(port)
-        return node.get_axis(node._ports.index(port))
+        return Axis(node, node._ports.index(port))
 
     @property
     def node1(self) -> "Node":
@@ -69,13 +69,15 @@ class Edge:
         return " <-> ".join([*ends, "None"][:2])
 
     def size(self) -> int:
-        return self._node_at(self._port)._sizes()[self._axis_at(self._port).num]
+        node = self._node_at(self._port)
+        return node._sizes()[node._ports.index(self._port)]
 
     def is_dangling(self) -> bool:
         return self._port.partner is None
 
     def is_batch(self) -> bool:
-        return self._axis_at(self._port).is_batch()
+        node = self._node_at(self._port)
+        return is_batch(node._stems[node._ports.index(self._port)])
 
     def is_attached_to(self, node: "Node") -> bool:
         return any(port in node._ports for port in self._ends())
@@ -182,11 +184,12 @@ def connect(edge1: Edge, edge2: Edge) -> Edge:
         raise ShapeError(f"cannot connect edges of different sizes: {edge1} and {edge2}")
     if (first.members or second.members) and not first.members_meet(second):
         raise ValueError(f"edges of stacks connect only if their members do: {edge1} and {edge2}")
+    node1, node2 = edge1._node_at(first), edge2._node_at(second)
     if active := recorder():
         active.remember(first, second)
-    elif not (edge1.node1.is_resultant() or edge2.node1.is_resultant()):
-        edge2.node1.move_to_network(edge1.node1.network)
-        edge1.node1.network._changed()
+    elif not (node1.is_resultant() or node2.is_resultant()):
+        node2.move_to_network(node1._network)
+        node1._network._changed()
     first.join(second)
     return edge1
 

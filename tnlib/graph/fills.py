@@ -23,7 +23,8 @@ def _rand(shape: Sequence[int], *, low: float = 0.0, high: float = 1.0, **factor
 def _randn(shape: Sequence[int], *, mean: float = 0.0, std: float = 1.0, **factory: Any) -> Tensor:
     if not std >= 0:
         raise ValueError(f"std must be at least 0, got {std}")
-    return torch.randn(shape, **factory) * std + mean
+    tensor = torch.randn(shape, **factory).mul_(std)
+    return tensor.add_(mean) if mean else tensor
 
 
 _FILLS: dict[str, tuple[Any, tuple[str, ...]]] = {

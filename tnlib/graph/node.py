@@ -164,7 +164,7 @@ class Node(Described, Operators):
         """Return what operations work on: the tensor, or its symbol while recording."""
         active = recorder()
         if active is None:
-            return self._values()
+            return self._values() if self._storage is None else self._network._read(self._storage)
         if self._storage is not None:
             return active.stored(self._network, self._storage, self._stems)
         if self in active.data or isinstance(self._value, Symbol):
@@ -194,7 +194,7 @@ class Node(Described, Operators):
 
     def _like(self) -> Any:
         if self._storage is not None:
-            return getattr(self._network, self._storage.key)
+            return self._network._whole(self._storage.key)
         return self._operand() if recorder() else self._value
 
     @property
@@ -356,7 +356,7 @@ def _shape_and_tensor(
         return tuple(tensor.shape), tensor.to(device=device, dtype=dtype)
     if shape is None:
         raise ValueError("a node needs a shape or a tensor")
-    if not all(isinstance(size, Integral) and size > 0 for size in shape):
+    if not all([isinstance(size, (int, Integral)) and size > 0 for size in shape]):  # noqa: C419
         raise ShapeError(f"sizes must be positive integers, got {shape}")
     sizes = tuple(map(int, shape))
     return sizes, None if init_method is None else fill(

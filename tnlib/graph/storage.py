@@ -87,8 +87,14 @@ class TensorStore(nn.Module):
         self._shards: dict[str, list[Storage]]
         self.__dict__["_shards"] = {}
 
+    def _whole(self, key: str) -> Tensor:
+        """Like ``getattr``, which is slow on modules."""
+        tensor = self._parameters.get(key)
+        tensor = self._buffers.get(key) if tensor is None else tensor  # type: ignore[assignment]
+        return getattr(self, key) if tensor is None else tensor
+
     def _read(self, storage: Storage) -> Tensor:
-        return piece_of(getattr(self, storage.key), storage)
+        return piece_of(self._whole(storage.key), storage)
 
     def _read_all(self, storages: Iterable[Storage]) -> list[Tensor]:
         """Read many tensors, with one split for each shard so that gradients stay cheap."""
@@ -104,7 +110,7 @@ class TensorStore(nn.Module):
         return tensors
 
     def _shape_of(self, storage: Storage) -> tuple[int, ...]:
-        return storage.piece[1] if storage.piece else tuple(getattr(self, storage.key).shape)
+        return storage.piece[1] if storage.piece else tuple(self._whole(storage.key).shape)
 
     def _pieces(self, key: str, cut: Callable[..., Any], unbind: Callable[..., Any]) -> list[Any]:
         """Cut a shard into runs of pieces with one shape, and unbind those."""

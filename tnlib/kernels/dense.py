@@ -27,7 +27,10 @@ def einsum(inputs: tuple[Axes, ...], output: Axes, *tensors: Tensor) -> Tensor:
     if len(tensors) == 1 and len(output) == len(inputs[0]):
         return tensors[0].permute(tuple(map(inputs[0].index, output)))
     if len(tensors) == 2 and (recipe := recipe_if_plain(inputs, output)):
-        return pair(recipe, *tensors)
+        a, b = tensors
+        if recipe.n_batch or recipe.out_order or a.dtype != b.dtype or a.is_conj() or b.is_conj():
+            return pair(recipe, a, b)
+        return torch._VF.tensordot(a, b, *recipe.summed)  # type: ignore[attr-defined]
     pairs = zip(_promoted(tensors), inputs, strict=True)
     return torch.einsum(*[item for pair in pairs for item in pair], output)
 
@@ -43,7 +46,7 @@ def pair(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:
     Every view is a node in the backward pass, and on small tensors those nodes are the cost.
     """
     a, b = _promoted([a.resolve_conj(), b.resolve_conj()])
-    n_batch, n_left, n_summed = recipe.n_batch, recipe.n_left, recipe.n_summed
+    n_batch, n_left, n_summed = recipe.n_batch, recipe.n_left, len(recipe.summed[0])
     a_shape = list(a.shape) if recipe.a_order is None else [a.shape[i] for i in recipe.a_order]
     b_shape = list(b.shape) if recipe.b_order is None else [b.shape[i] for i in recipe.b_order]
     batch, left = a_shape[:n_batch], a_shape[n_batch : n_batch + n_left]

@@ -120,21 +120,21 @@ class Chain(EmbeddedNetwork):
     right_node: Node | None
     _mats_env: list[Node]
 
-    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
-        """Return the cores, with the same object at sites that share one."""
-        return cores
+    def _sources(self, count: int) -> list[int]:
+        """Return for each site the first that has the same core."""
+        return list(range(count))
 
     def _build(self, cores: Sequence[Tensor], boundary: str, packed: bool) -> None:
-        """Create the nodes. A tensor that appears at several sites is shared by them."""
+        """Create the nodes. Sites that share a core ignore all tensors but the first's."""
         self.boundary, self.left_node, self.right_node = boundary, None, None
-        names, first = ("left", "input", "right", "output"), {}  # type: ignore[var-annotated]
-        self._mats_env = nodes = []
+        names, sources = ("left", "input", "right", "output"), self._sources(len(cores))
+        self._mats_env = nodes = list[Node]()
         for site, core in enumerate(cores):
             node = ParamNode(core.shape, names[: core.ndim], f"mats_env_node_({site})", self)
-            if first.setdefault(id(core), node) is node:
+            if sources[site] == site:
                 node._assign(core.detach() if packed else core)
             else:
-                node.set_tensor_from(first[id(core)])
+                node.set_tensor_from(nodes[sources[site]])
             nodes.append(node)
         for a, b in pairwise(nodes):
             a._ports[2].join(b._ports[0])

@@ -45,6 +45,7 @@ def initial_cores(
     method: str,
     *,
     outputs: Collection[int],
+    sources: Sequence[int],
     is_open: bool,
     neutral: Tensor | None,
     options: dict[str, float],
@@ -56,6 +57,7 @@ def initial_cores(
         shapes: The cores' shapes.
         method: One of ``METHODS``.
         outputs: The sites that take no input.
+        sources: For each site, the first that has the same core.
         is_open: Whether boundary vectors ``(1, 0, ...)`` close the chain.
         neutral: For ``"identity"``, weights ``w`` with ``w · embedding(x) = 1``. By default they
             pick the first component.
@@ -67,11 +69,16 @@ def initial_cores(
     if method not in fills.METHODS:
         fills.check_options(method, options, ("std",))
     factory["dtype"] = factory["dtype"] or torch.get_default_dtype()
-    center, cores = min(outputs, default=len(shapes) - 1), []
+    center, cores = min(outputs, default=len(shapes) - 1), list[Tensor]()
+    outputs = set(outputs) - {sources[site] for site in range(len(shapes)) if site not in outputs}
+    firsts = {size: torch.eye(1, size)[0] for size in {shape[1] for shape in shapes}}
     for site, shape in enumerate(shapes):
+        if sources[site] < site:
+            cores.append(cores[sources[site]])
+            continue
         first, last = is_open and site == 0, is_open and site == len(shapes) - 1
         if method in ("identity", "randn_eye"):
-            weights = torch.ones(shape[1]) if site in outputs else torch.eye(1, shape[1])[0]
+            weights = torch.ones(shape[1]) if site in outputs else firsts[shape[1]]
             if method == "identity" and site not in outputs and neutral is not None:
                 weights = neutral
             core = _near_identity(shape, weights, options.get("std", NOISE), **factory)
@@ -91,6 +98,7 @@ def initial_cores(
             if last:
                 core[:, :, 1:] = 0
         cores.append(core)
-    if method == "identity" and not is_open:  # The trace of the identity is the smallest bond.
+    # The trace of the identity is the smallest bond. A shared core cannot make up for that.
+    if method == "identity" and not is_open and sources.count(sources[center]) == 1:
         cores[center] /= min(shape[0] for shape in shapes)
     return cores

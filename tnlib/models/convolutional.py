@@ -46,8 +46,8 @@ class Convolutional(EmbeddedNetwork):
         self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
         self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation)
         self.mode = _check_mode(mode)
-        self._ensure_data_nodes()
-        self.in_channels = next(iter(self._data_nodes.values())).size(-1)
+        first = next(node for node in self._nodes.values() if "input" in node._stems)
+        self.in_channels = first.size(first._stems.index("input"))
         if _area(kernel_size) != self.n_inputs:
             raise ShapeError(
                 f"the network has {self.n_inputs} inputs, but a patch is {self.kernel_size}"

@@ -123,11 +123,14 @@ class MPO(Chain):
                 per_site("out_dim", out_dim, count),
             )
             cores = []
-            for site, shape in enumerate(shapes):
+            for site, (shape, source) in enumerate(zip(shapes, self._sources(count), strict=True)):
+                if source < site:
+                    cores.append(cores[source])
+                    continue
                 n_terms = shape[1] * (1 if site == 0 and boundary == "obc" else shape[0])
                 own = options if init_method else {"std": n_terms**-0.5}
                 cores.append(fills.fill(shape, init_method or "randn", device, dtype, **own))
-        self._build(self._tied(cores), boundary, packed)
+        self._build(cores, boundary, packed)
 
     @property
     def n_inputs(self) -> int:
@@ -212,8 +215,8 @@ class UMPO(MPO):
             **options,
         )
 
-    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
-        return cores[:1] * len(cores)
+    def _sources(self, count: int) -> list[int]:
+        return [0] * count
 
     def config(self) -> dict[str, Any]:
         given = {name: value for name, value in super().config().items() if name != "boundary"}

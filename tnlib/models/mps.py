@@ -84,7 +84,7 @@ class MPS(State):
         if tensors is None:
             cores = self._initial(shapes, boundary, init_method, neutral, options, device, dtype)
         self.renormalize = renormalize
-        self._build(self._tied(cores), boundary, packed)
+        self._build(cores, boundary, packed)
         self._divide_inputs(neutral if divides else None)
         if is_default and embedding is None and not options:
             self._fingerprint = self._checksum()
@@ -104,6 +104,7 @@ class MPS(State):
             shapes,
             method or "identity",
             outputs=outputs,
+            sources=self._sources(len(shapes)),
             is_open=boundary == "obc",
             neutral=neutral,
             options=options,
@@ -152,7 +153,7 @@ class MPS(State):
         cores = self._initial(
             shapes, self.boundary, method, neutral, options, like.device, like.dtype
         )
-        new = dict(zip(self._mats_env, self._tied(cores), strict=True))
+        new = dict(zip(self._mats_env, cores, strict=True))
         ends = [node for node in (self.left_node, self.right_node) if node is not None]
         return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
 

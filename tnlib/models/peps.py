@@ -18,12 +18,10 @@ _SIDES = ("up", "down", "left", "right")
 _NOISE = 0.1
 
 
-def _initial(shape: Sequence[int], neutral: Tensor | None, **factory: Any) -> Tensor:
+def _initial(shape: Sequence[int], neutral: Tensor, **factory: Any) -> Tensor:
     """Return a core that is 1 for every input while all bonds are at 0, and noise elsewhere."""
     core = fills.fill(shape, "randn", std=_NOISE / math.sqrt(max(shape)), **factory)
-    core.view(shape[0], -1)[:, 0] = (
-        torch.eye(1, shape[0])[0] if neutral is None else neutral.to(core)
-    )
+    core.view(shape[0], -1)[:, 0] = neutral
     return core
 
 
@@ -77,16 +75,17 @@ class PEPS(EmbeddedNetwork):
         )
         self._check_embedding([in_dim])
         neutral, divides = self._neutral()
+        start = torch.eye(1, in_dim)[0] if neutral is None else neutral
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
         for i, row in enumerate(self.grid):
             for j, node in enumerate(row):
                 if self._is_uniform and i + j:
                     node.set_tensor_from(self.grid[0][0])
                 else:
-                    node._assign(_initial(node.shape, neutral, device=device, dtype=dtype))
-                if "right" in node.axes_names:
+                    node._assign(_initial(node._sizes(), start, device=device, dtype=dtype))
+                if "right" in node._stems:
                     node["right"] ^ row[(j + 1) % n_cols]["left"]
-                if "down" in node.axes_names:
+                if "down" in node._stems:
                     node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
         if packed:
             self.pack()

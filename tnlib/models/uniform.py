@@ -37,8 +37,8 @@ class UMPS(MPS):
             n_features, phys_dim, bond_dim, "pbc", repeated(tensor, n_features), *args, **options
         )
 
-    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
-        return [cores[min(self._in_features, default=0)]] * len(cores)
+    def _sources(self, count: int) -> list[int]:
+        return [0] * count
 
     def config(self) -> dict[str, Any]:
         sizes = {"phys_dim": self.phys_dim[0], "bond_dim": self.bond_dim[0]}
@@ -77,9 +77,10 @@ class UMPSLayer(MPSLayer):
             n_features, in_dim, out_dim, bond_dim, out_position, "pbc", cores, *args, **options
         )
 
-    def _tied(self, cores: list[Tensor]) -> list[Tensor]:
+    def _sources(self, count: int) -> list[int]:
         inputs = set(self._in_features)
-        return [cores[min(inputs)] if site in inputs else core for site, core in enumerate(cores)]
+        first = min(inputs, default=0)
+        return [first if site in inputs else site for site in range(count)]
 
     def config(self) -> dict[str, Any]:
         sizes = {"in_dim": max(self.in_dim, default=1), "bond_dim": self.bond_dim[0]}

@@ -7,14 +7,17 @@ from tnlib.planning.program import Labels
 
 
 class Recipe(NamedTuple):
-    """``(batch, left, summed) @ (batch, summed, right)``. An order of None changes nothing."""
+    """``(batch, left, summed) @ (batch, summed, right)``. An order of None changes nothing.
+
+    ``summed`` holds the summed axes of each operand, before it is reordered.
+    """
 
     a_order: Labels | None
     b_order: Labels | None
     out_order: Labels | None
     n_batch: int
     n_left: int
-    n_summed: int
+    summed: tuple[Labels, Labels]
 
 
 def recipe_for(a: Labels, b: Labels, output: Labels) -> Recipe:
@@ -28,7 +31,8 @@ def recipe_for(a: Labels, b: Labels, output: Labels) -> Recipe:
         return None if list(given) == list(wanted) else tuple(map(given.index, wanted))
 
     orders = order(a, batch + left + summed), order(b, batch + summed + right)
-    return Recipe(*orders, order(batch + left + right, output), len(batch), len(left), len(summed))
+    axes = tuple(map(a.index, summed)), tuple(map(b.index, summed))
+    return Recipe(*orders, order(batch + left + right, output), len(batch), len(left), axes)
 
 
 @lru_cache(maxsize=1024)

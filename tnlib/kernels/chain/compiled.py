@@ -1,12 +1,13 @@
 """The Numba loops of the chain kernel. ``cpu.py`` prepares their arguments.
 
 The batch lies in the vector lanes: a state is a ``(bond, lanes)`` matrix, so any bond size
-vectorizes. After each site the state
-is scaled by a power of two, which is exact, and the exponents are summed per sample.
+vectorizes. After each site the state is scaled by a power of two, which is exact, and the exponents
+are summed per sample.
 """
 
 from typing import Any
 
+import numpy as np
 from numba import int64, njit, prange
 
 from tnlib.kernels.jit import cached_jit, call_compiled
@@ -76,23 +77,23 @@ def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> 
         store(exponents, lane, add(load(exponents, lane), exponent))
 
 
-@called
-def _features(
-    column: int, phys: int, count: int, x: Matrix, window: Matrix, span: int, first: int
-) -> tuple[int, Matrix]:
-    """Return a site's features with the batch in the lanes, and the window's first column.
+@inlined
+def _features(column: int, phys: int, count: int, x: Matrix, window: Matrix, span: int) -> Matrix:
+    """Return a site's features with the batch in the lanes.
 
-    The window holds a row of ones, then ``span`` transposed columns of ``x`` from ``first`` on.
-    It slides when a site lies outside it.
+    The window holds a row of ones, then ``span`` transposed columns of ``x``, and before all that
+    the number of the first of them, as an integer. It slides when a site lies outside it.
     """
     array, at, step = window
     if column < 0:
-        return first, window
+        return window
+    place = array[:2].view(np.int32)
+    first = int64(place[0])
     if column < first or column + phys > first + span:
         first = column + phys - span if column < first else column
-        first = max(0, min(first, x[2] - span))
+        place[0] = first = max(0, min(first, x[2] - span))
         transpose(count, span, (x[0], x[1] + first, x[2]), (array, at + step, step))
-    return first, (array, at + (1 + column - first) * step, step)
+    return array, at + (1 + column - first) * step, step
 
 
 @njit(inline="always")  # Without reference counting, a real call cannot return an array.
@@ -107,14 +108,13 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
     """Sweep one row of an arm, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
     window, span, outer, _, _, _, exponents = work
-    first = -span
     fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
     for lane in range(0, lanes, vector_length(states)):
         store(states, at + row * lanes + lane, constant(states, 1.0))
         store(exponents, lane, constant(states, 0.0))
     for s in range(len(sites)):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        first, features = _features(column, phys, count, x, window, span, first)
+        features = _features(column, phys, count, x, window, span)
         if mirrored:
             _outer(phys, n_in, lanes, features, (states, at, lanes), outer)
             step, stride = phys * n_in, 1
@@ -164,10 +164,9 @@ def _backward(
     """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
     weights, sites, mirrored, x, count, lanes = chunk
     window, span, outer, _, core, grad, _ = work
-    first = -span
     for s in range(len(sites) - 1, -1, -1):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        first, features = _features(column, phys, count, x, window, span, first)
+        features = _features(column, phys, count, x, window, span)
         _outer(int64(1), n_out, lanes, (states, at + n_out * lanes, lanes), grad, grad)
         at -= (n_in + 1) * lanes
         state = (states, at, lanes)
@@ -208,7 +207,7 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
     backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
     first_arm, last_arm, start, stop, replica = tasks[task]
     mine, length = scratch[task], vector_length(x)
-    window = (mine[bounds[0] : bounds[1]], ZERO, step)
+    window = (mine[bounds[0] : bounds[1]], length, step)
     outer = (mine[bounds[1] : bounds[2]], ZERO, step)
     grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
@@ -218,9 +217,10 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
     for sample in range(start, stop, CHUNK):
         count = min(CHUNK, stop - sample)
         lanes = (count + length - 1) // length * length
+        window[0][:2].view(np.int32)[0] = -span
         fill(int64(1), lanes, window, 1.0)
         if count < lanes:
-            fill(span, length, (window[0], step + lanes - length, step), 1.0)
+            fill(span, length, (window[0], step + lanes, step), 1.0)
         for arm in range(first_arm, last_arm):
             first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = arms[arm]
             sites = all_sites[first_site:last_site]

@@ -71,12 +71,14 @@ def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list
     """Return a row per task: first arm, last arm, first sample, last sample, gradient replica.
 
     Threads that share an arm each need their own copy of its gradient, so arms of like size go
-    to different threads before the batch is cut.
+    to different threads before the batch is cut, unless that gradient is small beside the batch.
     """
     n_vectors = -(-batch // length)
     threads = max(1, min(threads, sum(work) * n_vectors * length // jit.WORK_PER_THREAD))
     like_size = max(work) <= 1.25 * min(work) or n_vectors == 1
-    by_arm = threads % len(work) == 0 and like_size
+    by_arm = (
+        threads % len(work) == 0 and like_size and (n_vectors < threads or sum(work) > 16 * batch)
+    )
     groups = list(pairwise(range(len(work) + 1))) if by_arm else [(0, len(work))]
     n_parts = min(threads // len(groups), n_vectors)
     parts = list(enumerate(jit.cut_batch(batch, length, n_parts)))
@@ -99,7 +101,7 @@ def _tables(
     span = min(n_columns, max(_WINDOW, jit.round_up(most_phys, length)))
     core = max(int((n_in * phys * n_out).max()) + length, most_phys * lanes)
     pieces = (  # In the order in which the kernel unpacks them.
-        (span + 1) * step,
+        length + (span + 1) * step,
         width * step,
         bond * step,
         width * lanes if backward else 0,

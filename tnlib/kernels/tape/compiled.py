@@ -10,7 +10,7 @@ from typing import Any
 from numba import int64, prange, uintp
 
 from tnlib.kernels.jit import cached_jit, call_compiled
-from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose
+from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose, two_powers
 from tnlib.kernels.simd import (
     array_at,
     binary_exponent,
@@ -191,12 +191,10 @@ def _nonlinear(row: Array, cells: Array) -> None:
         store(cells, first, exponent)
         store(cells, second, scale)
         return
-    limit = 126.0 if cells.itemsize == 4 else 1022.0
     for i in range(size):
         x = cells[at + i]
-        if code == POWERS:  # Two finite factors: a power can be out of range while a result is not.
-            cells[first + i] = 2.0 ** min(x // 2, limit)
-            cells[second + i] = 2.0 ** min(x - x // 2, limit)
+        if code == POWERS:
+            cells[first + i], cells[second + i] = two_powers(x, cells)
         else:
             cells[first + i], cells[second + i] = math.log(abs(x)), 1 / x
 

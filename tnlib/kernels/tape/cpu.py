@@ -19,6 +19,8 @@ from tnlib.planning.tails import Tail
 _CYCLES_PER_THREAD = 60_000  # Below this, waking a thread costs more than it saves.
 _MOST_LAUNCHES = 64
 _SPARE_VECTORS = 16
+_CACHED_CELLS = 1 << 17
+_CYCLES_PER_UNCACHED = 1.5
 
 
 class Launch(NamedTuple):
@@ -69,6 +71,8 @@ class Player:
         tasks = np.array([(*part, n_saved + task * step) for task, part in parts], dtype=np.int64)
         sizes = (*code.loop, self._n_fixed, self._n_lanes, int(keep))
         tables = (tasks, code.rows, code.offsets, code.numbers, sizes)
+        # Every thread goes through all the fixed cells, and later through their gradients.
+        once += _CYCLES_PER_UNCACHED * max(0, self._n_fixed - _CACHED_CELLS) * (1 + keep)
         return Launch(tables, n_saved + n_tasks * step, once + each * -(-n_vectors // n_tasks))
 
     def _run(self, launch: Launch, values: np.ndarray, gradients: np.ndarray, tensors: Any) -> None:
