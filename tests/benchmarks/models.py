@@ -11,30 +11,42 @@ from tests.benchmarks.timing import fastest, inference, medians, ms, ratio, tabl
 EYE = {"init_method": "randn_eye", "std": 1e-6}
 CHAIN_FLAGS = [{}, {"inline_mats": True}, {"inline_input": True, "inline_mats": True}]
 TREE = ([128, 64, 32, 16, 8, 4, 2, 1], [[2, 2, 8], *[[8, 8, 8]] * 6, [8, 8, 10]])
-MODELS = {  # Arguments, keywords, the shape of a sample, and the peer's flags to try.
+TREE_FLAGS = GRID_FLAGS = [{}, {"inline": True}]
+IMAGES = (2, 28, 28)
+MODELS = {  # The class and a remark: arguments, keywords, a sample's shape, the peer's flags to try.
     "MPS": ((600, 2, 12), EYE, (600, 2), CHAIN_FLAGS),
-    "MPSLayer": ((401, 3, 10, 10, None, "pbc"), EYE, (400, 3), CHAIN_FLAGS),
+    "MPSLayer, ring": ((401, 3, 10, 10, None, "pbc"), EYE, (400, 3), CHAIN_FLAGS),
     "UMPS": ((400, 2, 8), EYE, (400, 2), CHAIN_FLAGS),
     "UMPSLayer": ((401, 2, 10, 8), EYE, (400, 2), CHAIN_FLAGS),
-    "ConvMPS": ((2, 8, 4, 4), EYE, (2, 28, 28), CHAIN_FLAGS),
+    "ConvMPS": ((2, 8, 4, 4), EYE, IMAGES, CHAIN_FLAGS),
+    "ConvMPS, overlapping": ((3, 11, 5, 3), EYE, (3, 23, 23), CHAIN_FLAGS),
     "ConvMPSLayer": ((7, 10, 10, 14), EYE, (7, 14, 14), CHAIN_FLAGS),
-    "ConvUMPS": ((2, 6, 4, 4), EYE, (2, 28, 28), CHAIN_FLAGS),
-    "ConvUMPSLayer": ((2, 4, 6, 4, 4), EYE, (2, 28, 28), CHAIN_FLAGS),
+    "ConvUMPS": ((2, 6, 4, 4), EYE, IMAGES, CHAIN_FLAGS),
+    "ConvUMPSLayer": ((2, 4, 6, 4, 4), EYE, IMAGES, CHAIN_FLAGS),
     "MPO": ((6, 4, 3, 16, "pbc"), {}, (6, 4), CHAIN_FLAGS),
+    "MPO, open, bond 45": ((5, 7, 5, 45), {}, (5, 7), CHAIN_FLAGS[1:]),  # The default needs 25 GB.
     "UMPO": ((6, 4, 3, 16), {}, (6, 4), CHAIN_FLAGS),
-    "Tree": (TREE, {}, (256, 2), [{}, {"inline": True}]),
-    "UTree": ((TREE[0], [4, 4, 4]), {}, (256, 4), [{}, {"inline": True}]),
-    "ConvTree": (
-        ([8, 4, 2, 1], [[2, 2, 6], *[[6, 6, 6]] * 3], 4, 4),
+    "Tree": (TREE, {}, (256, 2), TREE_FLAGS),
+    "Tree, bond 27": (
+        ([32, 16, 8, 4, 2, 1], [[3, 3, 27], *[[27] * 3] * 5]),
         {},
-        (2, 28, 28),
-        [{}, {"inline": True}],
+        (64, 3),
+        TREE_FLAGS,
     ),
-    "ConvUTree": (([8, 4, 2, 1], [3, 3, 3], 4, 4), {}, (3, 28, 28), [{}, {"inline": True}]),
-    "PEPS": ((7, 7, 2, [2, 2]), {}, (49, 2), [{}, {"inline": True}]),
-    "UPEPS": ((4, 4, 2, [2, 2]), {}, (16, 2), [{}, {"inline": True}]),
-    "ConvPEPS": ((2, [2, 2], 4, 4), {}, (2, 28, 28), [{}, {"inline": True}]),
-    "ConvUPEPS": ((2, [2, 2], 3, 25), {}, (2, 28, 28), [{}, {"inline": True}]),
+    "Tree, ternary": (
+        ([81, 27, 9, 3, 1], [[2, 2, 2, 5], *[[5] * 4] * 4]),
+        {},
+        (243, 2),
+        TREE_FLAGS,
+    ),
+    "UTree": ((TREE[0], [4, 4, 4]), {}, (256, 4), TREE_FLAGS),
+    "ConvTree": (([8, 4, 2, 1], [[2, 2, 6], *[[6, 6, 6]] * 3], 4, 4), {}, IMAGES, TREE_FLAGS),
+    "ConvUTree": (([8, 4, 2, 1], [3, 3, 3], 4, 4), {}, (3, 28, 28), TREE_FLAGS),
+    "PEPS": ((7, 7, 2, [2, 2]), {}, (49, 2), GRID_FLAGS),
+    "PEPS, truncated to 4": ((6, 6, 2, [3, 3]), {}, (36, 2), GRID_FLAGS),
+    "UPEPS": ((4, 4, 2, [2, 2]), {}, (16, 2), GRID_FLAGS),
+    "ConvPEPS": ((2, [2, 2], 4, 4), {}, IMAGES, GRID_FLAGS),
+    "ConvUPEPS": ((2, [2, 2], 3, 25), {}, IMAGES, GRID_FLAGS),
 }
 
 
@@ -46,8 +58,10 @@ def _sample(batch, shape):
 
 def _model_row(name):
     arguments, keywords, shape, flags = MODELS[name]
+    given = {"max_bond": 4} if "truncated" in name else {}
     ours, theirs = [
-        functools.partial(getattr(it.models, name), *arguments, **keywords) for it in (tn, tk)
+        functools.partial(getattr(it.models, name.split(",")[0]), *arguments, **keywords)
+        for it in (tn, tk)
     ]
     model, cells = ours(), [medians(ours, theirs, seconds=0)]
     for run, batch in [(training_step, 64), (inference, 1), (inference, 1000)]:
@@ -63,11 +77,11 @@ def _model_row(name):
                 parameter.register_hook(torch.nan_to_num)
             return run(other, x, **options)
 
-        candidates = {i: functools.partial(peer, options) for i, options in enumerate(flags)}
-        cells.append(medians(run(model, x), fastest(candidates)[1], seconds=0.2))
-    return name + ", ring" * (name == "MPSLayer"), *[
-        f"{ms(a)} ({ratio(a, b)[2]})" for a, b in cells
-    ]
+        candidates = {
+            i: functools.partial(peer, options | given) for i, options in enumerate(flags)
+        }
+        cells.append(medians(run(model, x, **given), fastest(candidates)[1], seconds=0.2))
+    return name, *[f"{ms(a)} ({ratio(a, b)[2]})" for a, b in cells]
 
 
 def speed(device):

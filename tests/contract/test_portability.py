@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.contract.cases import CASES
 from tests.helpers import assert_near
-from tnlib.kernels import layer_norm, modes
-from tnlib.kernels.chain import portable
+from tnlib.kernels import layer_norm
 from tnlib.linalg import splitting
 
 MISSING_ON_APPLE = ("frexp", "linalg_eig", "logspace", "take", "heaviside", "svd", "qr", "legendre")
@@ -29,15 +29,20 @@ class LikeApple(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_portable_path_needs_nothing_that_apple_lacks(name, monkeypatch):
+    """Under a dispatch mode, no compiled kernel runs and nothing looks at values."""
     model, x = CASES[name].build().eval(), CASES[name].input(3)
     expected = model(x)
-    monkeypatch.setattr(modes, "transforming", lambda: True)  # Nothing may look at values.
-    monkeypatch.setattr("tnlib.kernels.chain.backend_for", lambda *_: portable)
     monkeypatch.setattr(layer_norm, "_widest", lambda device: torch.float32)
     with LikeApple():
         output = model(x)
         output.sum().backward()
     assert_near(output, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["MPSLayer", "Tree", "ConvMPS", "taylor_network"])
+def test_a_graph_that_was_traced_on_real_tensors_holds_no_stale_result(name):
+    model, (example, x) = CASES[name].build().eval(), [CASES[name].input(3) for _ in range(2)]
+    assert_near(make_fx(model)(example)(x), model(x), 1e-5)
 
 
 @pytest.mark.parametrize("name", CASES)

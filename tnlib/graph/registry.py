@@ -141,6 +141,20 @@ class NodeRegistry(TensorStore):
         node._storage = Storage(self._put(node._name, tensor, node.is_parameter()))
         self._changed()
 
+    def _store_all(self, tensors: Mapping["Node", "Tensor | Node"], packed: bool) -> None:
+        """Give all the parameter nodes their first tensors, or those of the nodes that they map to."""
+        own = {node: tensor for node, tensor in tensors.items() if isinstance(tensor, Tensor)}
+        for node, tensor in own.items():
+            node._storage = Storage(
+                "" if packed else self._put(node._name, as_parameter(tensor), True)
+            )
+        if packed:
+            self._pack({node._stored(): tensor for node, tensor in own.items()})
+        for node, source in tensors.items():
+            if not isinstance(source, Tensor):
+                node.set_tensor_from(source)
+        self._changed()
+
     def _release(self, node: "Node") -> None:
         """Take a node's tensor away from it."""
         storage = node._storage

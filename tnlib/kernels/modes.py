@@ -19,7 +19,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and not (tensor.is_meta or tensor.is_neg() or _is_batched(tensor))
-        and not torch._C._is_tracing()
+        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
     )
 
 

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlib.errors import ShapeError
-from tnlib.graph import Edge, Node, ParamNode
+from tnlib.graph import Edge, Node, ParamNode, fills
 from tnlib.linalg import chains
 from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
@@ -129,29 +128,22 @@ class Chain(EmbeddedNetwork):
         self.boundary, self.left_node, self.right_node = boundary, None, None
         names, sources = ("left", "input", "right", "output"), self._sources(len(cores))
         self._mats_env = nodes = list[Node]()
+        tensors: dict[Node, Tensor | Node] = {}
         for site, core in enumerate(cores):
-            node = ParamNode(core.shape, names[: core.ndim], f"mats_env_node_({site})", self)
-            if sources[site] == site:
-                node._assign(core.detach() if packed else core)
-            else:
-                node.set_tensor_from(nodes[sources[site]])
-            nodes.append(node)
+            nodes.append(ParamNode(core.shape, names[: core.ndim], f"mats_env_node_({site})", self))
+            tensors[nodes[-1]] = core if sources[site] == site else nodes[sources[site]]
         for a, b in pairwise(nodes):
             a._ports[2].join(b._ports[0])
         if boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
-            like: dict[str, Any] = {
-                "init_method": "copy",
-                "device": core.device,
-                "dtype": core.dtype,
-            }
-            self.left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self, **like)
-            self.right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self, **like)
+            self.left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self)
+            self.right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self)
             self.left_node["right"] ^ nodes[0]["left"]
             nodes[-1]["right"] ^ self.right_node["left"]
-        if packed:
-            self.pack()
+            for node in (self.left_node, self.right_node):
+                tensors[node] = fills.fill(node.shape, "copy", core.device, core.dtype)
+        self._store_all(tensors, packed)
 
     @property
     def mats_env(self) -> list[Node]:

@@ -77,18 +77,18 @@ class PEPS(EmbeddedNetwork):
         neutral, divides = self._neutral()
         start = torch.eye(1, in_dim)[0] if neutral is None else neutral
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
+        tensors: dict[Node, Tensor | Node] = {}
         for i, row in enumerate(self.grid):
             for j, node in enumerate(row):
                 if self._is_uniform and i + j:
-                    node.set_tensor_from(self.grid[0][0])
+                    tensors[node] = self.grid[0][0]
                 else:
-                    node._assign(_initial(node._sizes(), start, device=device, dtype=dtype))
+                    tensors[node] = _initial(node._sizes(), start, device=device, dtype=dtype)
                 if "right" in node._stems:
                     node["right"] ^ row[(j + 1) % n_cols]["left"]
                 if "down" in node._stems:
                     node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
-        if packed:
-            self.pack()
+        self._store_all(tensors, packed)
         self._divide_inputs(neutral if divides else None)
 
     def _site(self, i: int, j: int) -> Node:

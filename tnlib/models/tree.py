@@ -84,26 +84,22 @@ class Tree(EmbeddedNetwork):
         if self._is_uniform and neutral is not None:  # One core cannot suit inputs and bonds apart.
             neutral, divides = None, False
         self.layers: list[list[Node]] = []
+        tensors: dict[Node, Tensor | Node] = {}
         for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
             names = [*["input"] * (len(shape) - 1), "output"]
             below = iter(self.layers[-1] if depth else ())
             self.layers.append(
                 [ParamNode(shape, names, f"tree_node_({depth},{j})", self) for j in range(count)]
             )
+            is_root, weights = depth == len(counts) - 1, None if depth else neutral
             for node in self.layers[-1]:
-                if self._is_uniform and node is not self.layers[0][0]:
-                    node.set_tensor_from(self.layers[0][0])
+                if self._is_uniform and tensors:
+                    tensors[node] = self.layers[0][0]
                 else:
-                    is_root = depth == len(counts) - 1
-                    node._assign(
-                        _initial(
-                            shape, is_root, None if depth else neutral, device=device, dtype=dtype
-                        )
-                    )
+                    tensors[node] = _initial(shape, is_root, weights, device=device, dtype=dtype)
                 for edge in node[:-1] if depth else ():
                     next(below)["output"] ^ edge
-        if packed:
-            self.pack()
+        self._store_all(tensors, packed)
         self._divide_inputs(neutral if divides else None)
 
     @property

@@ -7,6 +7,7 @@ from tnlib.planning.program import Free, Program, Step, numel
 
 _FEWEST = 4  # Like steps that make stacking them worthwhile.
 _LARGEST = 100_000  # Elements beyond which a step's own work outweighs the cost of calling it.
+_STACKABLE = ("einsum", "normalize")
 
 
 def unroll_stacks(program: Program) -> Program:
@@ -62,15 +63,17 @@ def stack_like_steps(program: Program) -> Program:
     groups = defaultdict(list)
     for number, step in enumerate(program.steps):
         level = max((levels[value] for value in step.reads), default=0)
-        level += step.kernel == "einsum"
+        level += step.kernel in _STACKABLE
         levels.update(dict.fromkeys(step.writes, level))
         shapes = tuple(program.shapes[value] for value in step.reads + step.writes)
-        if step.kernel == "einsum" and max(map(numel, shapes)) <= _LARGEST:
+        if step.kernel in _STACKABLE and max(map(numel, shapes)) <= _LARGEST:
             kinds = tuple(type(size) for shape in shapes for size in shape)
             static = Free not in kinds
-            groups[level, 0, (step.settings, shapes, kinds) if static else number].append(step)
+            groups[
+                level, 0, (step.kernel, step.settings, shapes, kinds) if static else number
+            ].append(step)
         else:
-            groups[level, step.kernel != "einsum", number].append(step)
+            groups[level, step.kernel not in _STACKABLE, number].append(step)
     if max(map(len, groups.values()), default=0) < _FEWEST:
         return program
 
@@ -87,6 +90,13 @@ def stack_like_steps(program: Program) -> Program:
 
 def _emit_stacked(builder: Builder, steps: list[Step], moved: dict[int, int]) -> None:
     steps = sorted(steps, key=lambda step: [moved[value] for value in step.reads])
+    if steps[0].kernel == "normalize":
+        stack = builder.stack([moved[step.reads[0]] for step in steps])
+        axes = tuple(axis + 1 for axis in steps[0].settings[0])
+        for i, value in enumerate(builder.emit("normalize", [stack], axes)):
+            members = builder.emit("unbind", [value], 0)
+            moved.update(zip([step.writes[i] for step in steps], members, strict=True))
+        return
     inputs, output = steps[0].settings
     operands, labels = [], []
     for position, own in enumerate(inputs):

@@ -33,7 +33,7 @@ class Job(NamedTuple):
 _KERNEL = fusing.Fusable(
     lambda job, *tensors: job.portable(*tensors),
     lambda job, keep, *tensors: job.player.forward(job.batch, keep, tensors),
-    lambda job, _, saved, grad, needs: job.player.backward(job.batch, saved[0], grad, needs),
+    lambda job, tensors, saved, *rest: job.player.backward(job.batch, tensors, saved[0], *rest),
 )
 
 

@@ -6,7 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from tnlib.kernels.tape.instructions import FILL, FIXED, LANES, Cells, Matrices, Pass, Product
+from tnlib.kernels.tape.instructions import FILL, FIXED, LANES, LOAD, Cells, Matrices, Pass, Product
+from tnlib.kernels.tape.loading import Loading
 
 Term = tuple[Cells, Sequence[int]]  # Cells, and a label for each of their axes.
 
@@ -15,10 +16,6 @@ _ALIGNMENT = 16  # Fixed values start on a vector, and may be written as whole v
 
 def flattened(cells: Cells) -> Cells:
     return cells._replace(at=cells.at.reshape(-1))
-
-
-def start_of(cells: Cells) -> int:
-    return cells.at.item(0)
 
 
 def _offsets(at: np.ndarray, axes: Sequence[int]) -> np.ndarray:
@@ -40,7 +37,7 @@ def product_of(a: Term, b: Term, c: Term) -> Product:
     def matrices(term: Term, *groups: list[int]) -> Matrices:
         cells, labels = term
         first, second, third = [_offsets(cells.at, [*map(labels.index, g)]) for g in groups]
-        return Matrices(cells.space, start_of(cells), first, second, third, cells.sources)
+        return Matrices(cells.space, cells.start, first, second, third, cells.sources)
 
     return Product(
         matrices(a, stack, rows, depth),
@@ -50,15 +47,25 @@ def product_of(a: Term, b: Term, c: Term) -> Product:
 
 
 class Algebra:
-    """Allocates cells, and collects instructions. Cell 0 of each space is zero."""
+    """Allocates cells, and collects instructions. Cell 0 of each space is zero.
 
-    def __init__(self) -> None:
+    Args:
+        inputs: The shape and space of each of the tape's inputs.
+    """
+
+    def __init__(self, inputs: Sequence[tuple[Sequence[int], int]]) -> None:
         self.instructions: list[Product | Pass] = []
         self.slopes: list[Product] = []
         self.sizes = [0, 0]
         self._constants: dict[tuple[float, int], Cells] = {}
-        for space in (FIXED, LANES):
-            self.constant(0, space)
+        zeros = [self.allocate((), space) for space in (FIXED, LANES)]
+        self.inputs = [self.allocate(*given, 1 << number) for number, given in enumerate(inputs)]
+        self.loading = Loading(self.inputs)
+        for cells in zeros:
+            self.run(FILL, cells)
+        for number, cells in enumerate(self.inputs):
+            if cells.space == LANES:
+                self.run(LOAD, cells, argument=number)
 
     def allocate(self, shape: Sequence[int], space: int, sources: int = 0) -> Cells:
         start, count = self.sizes[space], math.prod(shape)
@@ -66,8 +73,10 @@ class Algebra:
         return Cells(np.arange(start, start + count).reshape(shape), space, sources)
 
     def run(self, code: int, *cells: Cells, argument: float = 0) -> None:
-        starts = tuple(map(start_of, cells))
-        self.instructions.append(Pass(code, cells[0].space, starts, cells[0].at.size, argument))
+        starts = tuple([it.start for it in cells])
+        instruction = Pass(code, cells[0].space, starts, cells[0].at.size, argument)
+        self.loading.note(instruction)
+        self.instructions.append(instruction)
 
     def zeros(self, shape: Sequence[int], *operands: Cells) -> Cells:
         """Return cells in which to sum up a function of ``operands``."""
@@ -84,7 +93,7 @@ class Algebra:
 
     def add_product(self, a: Term, b: Term, c: Term) -> None:
         """Write ``c += a * b``. An address must be a sum of one offset for each axis."""
-        self.slopes.append(product_of(a, b, c))
+        self.slopes.append(self.loading.product(product_of(a, b, c)))
         self.instructions.append(self.slopes[-1])
 
     def add_scaled(self, factor: Cells, cells: Cells, total: Cells) -> None:

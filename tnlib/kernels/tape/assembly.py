@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnlib.kernels.tape.algebra import start_of
 from tnlib.kernels.tape.instructions import (
     DEPTH,
     FILL,
@@ -18,6 +17,7 @@ from tnlib.kernels.tape.instructions import (
     LOAD,
     MIXED_PRODUCT,
     MIXED_ROWS,
+    N_SPACES,
     PACKED_PRODUCT,
     SCALAR_PRODUCT,
     STORE,
@@ -37,8 +37,7 @@ class Code(NamedTuple):
     """An encoded pass. Addresses count floats.
 
     Attributes:
-        rows: One for each instruction. Those that only touch fixed cells come first in a forward
-            pass, and last in a backward pass.
+        rows: One for each instruction. Those that only touch fixed cells come first or last.
         offsets: The tables of all matrices. The first steps through ``DEPTH`` vectors.
         numbers: The arguments of the fills.
         loop: The first row, and the one after the last, of those that repeat for each vector of
@@ -67,7 +66,7 @@ def backward_code(tape: Tape, length: int, needs: Sequence[bool]) -> Code:
     wanted = sum(1 << number for number, need in enumerate(needs) if need)
 
     def copy(code: int, cells: Cells, number: int) -> Pass:
-        return Pass(code, cells.space + GRADIENT, (start_of(cells),), cells.at.size, number)
+        return Pass(code, cells.space + GRADIENT, (cells.start,), cells.at.size, number)
 
     instructions: list[Product | Pass] = [
         Pass(FILL, LANES + GRADIENT, (0,), tape.sizes[LANES]),
@@ -82,7 +81,19 @@ def backward_code(tape: Tape, length: int, needs: Sequence[bool]) -> Code:
         if needs[number] and cells.space == LANES:
             instructions.append(copy(STORE, cells, number))
     fixed, lanes = _by_space(instructions)
-    return _Encoder(length).encode([], lanes, fixed)
+    return _Encoder(length).encode(_clearing(tape, needs), lanes, fixed)
+
+
+def _clearing(tape: Tape, needs: Sequence[bool]) -> list[Product | Pass]:
+    """Set the fixed gradients to zero, but for those of inputs that nobody will read."""
+    fixed = [
+        (cells, need)
+        for cells, need in zip(tape.inputs, needs, strict=True)
+        if cells.space == FIXED
+    ]
+    spans = [(cells.start, cells.at.size) for cells, need in fixed if need]
+    spans.append((tape.n_given, tape.sizes[FIXED] - tape.n_given))
+    return [Pass(FILL, FIXED + GRADIENT, (start,), count) for start, count in spans]
 
 
 def _in_lanes(item: Pass | Matrices) -> bool:
@@ -173,16 +184,18 @@ class _Encoder:
         return count * (2 if code == FILL else 8) * unit / self.length
 
     def _in_floats(self, matrices: Matrices) -> Matrices:
-        if matrices.space % GRADIENT == FIXED:
+        space, start, stack, rows, columns, sources, tensor = matrices
+        if tensor is not None:
+            return matrices._replace(space=N_SPACES + tensor[0], start=start - tensor[1])
+        if not _in_lanes(matrices):
             return matrices
-        space, start, stack, rows, columns, sources = matrices
         unit = self.length
         return Matrices(space, start * unit, stack * unit, rows * unit, columns * unit, sources)
 
     def _blocks(self, kind: int, product: Product) -> Iterator[list[int]]:
         """Yield a row for each block of the summed axis."""
         a, b, c = map(self._in_floats, product)
-        sums_lanes = kind == PACKED_PRODUCT and _in_lanes(a)
+        sums_lanes = kind == PACKED_PRODUCT and _in_lanes(product.a)
         size = DEPTH // (self.length if sums_lanes else 4 if kind == LANES_PRODUCT else 1)
         for first in range(0, len(b.rows), size):
             columns, rows = a.columns[first : first + size], b.rows[first : first + size]

@@ -7,7 +7,7 @@ Hot scalar loops index with ``uintp``, which spares Numba's test for negative in
 import math
 from typing import Any
 
-from numba import int64, prange, uintp
+from numba import int64, njit, prange, uintp
 
 from tnlib.kernels.jit import cached_jit, call_compiled
 from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose, two_powers
@@ -33,6 +33,7 @@ from tnlib.kernels.tape.instructions import (
     LOAD,
     MIXED_PRODUCT,
     MIXED_ROWS,
+    N_SPACES,
     POWERS,
     SCALAR_PRODUCT,
     SPLIT,
@@ -135,10 +136,21 @@ def _add_packed(
                     target[uintp(at + offsets[uintp(c[3] + j + column)])] += value
 
 
+@njit(inline="always")  # Without reference counting, a real call cannot return an array.
+def _space(number: int, spaces: Any, places: Array) -> Array:
+    if number < N_SPACES:
+        return spaces[number]
+    return array_at(spaces[0], places[number - N_SPACES, 0], places[number - N_SPACES, 1])
+
+
 @called
-def _product(row: Array, offsets: Array, spaces: Any, count: int, packed: Array) -> None:
+def _product(
+    row: Array, offsets: Array, spaces: Any, places: Array, count: int, packed: Array
+) -> None:
     kind, m, n, k = row[0], row[2], row[3], row[4]
-    left, right, out = spaces[row[5]], spaces[row[10]], spaces[row[15]]
+    left = _space(row[5], spaces, places)
+    right = _space(row[10], spaces, places)
+    out = spaces[row[15]]
     for g in range(row[1]):
         a = (left, row[6] + offsets[row[7] + g], row[8], row[9])
         b = (right, row[11] + offsets[row[12] + g], row[13], row[14])
@@ -161,7 +173,7 @@ def _fill(cells: Array, at: int, size: int, number: float) -> None:
 
 @inlined
 def _copy(row: Array, cells: Array, tensor: Array, sample: int, count: int) -> None:
-    """Load or store a whole fixed tensor, or ``count`` samples of a batch."""
+    """Load or store part of a fixed tensor, or ``count`` samples of a batch."""
     size, at, length = row[3], row[4], vector_length(cells)
     if row[1] % GRADIENT == LANES:
         width = size // length
@@ -172,8 +184,8 @@ def _copy(row: Array, cells: Array, tensor: Array, sample: int, count: int) -> N
             _fill(cells, at, size if count < length else ZERO, 0.0)
             transpose(count, width, outside, inside)
     else:
-        own = cells[at : at + size]
-        source, target = (own, tensor) if row[0] == STORE else (tensor, own)
+        own, other = cells[at : at + size], tensor[row[5] :]
+        source, target = (own, other) if row[0] == STORE else (other, own)
         for i in range(0, size - length + 1, length):
             store(target, i, load(source, i))
         for i in range(size - size % length, size):
@@ -207,11 +219,11 @@ def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed
         row = rows[number]
         code = row[0]
         if code >= LANES_PRODUCT:
-            _product(row, offsets, spaces, count, packed)
+            _product(row, offsets, spaces, places, count, packed)
         elif code == FILL:
             _fill(spaces[row[1]], row[4], row[3], numbers[row[2]])
         elif LOAD <= code <= STORE:
-            tensor = array_at(packed, places[row[2], 0], places[row[2], 1])
+            tensor = _space(N_SPACES + row[2], spaces, places)
             _copy(row, spaces[row[1]], tensor, sample, count)
         else:
             _nonlinear(row, spaces[row[1]])

@@ -10,7 +10,6 @@ from torch import Tensor
 from tnlib.kernels import jit
 from tnlib.kernels.simd import VECTOR_BYTES
 from tnlib.kernels.tape import compiled
-from tnlib.kernels.tape.algebra import start_of
 from tnlib.kernels.tape.assembly import Code, backward_code, forward_code
 from tnlib.kernels.tape.instructions import DEPTH, FIXED, LANES
 from tnlib.kernels.tape.writing import write_tape
@@ -37,10 +36,10 @@ class Player:
     def __init__(self, tail: Tail, dtype: torch.dtype, is_single: bool) -> None:
         self._dtype, self._length = np.dtype(f"f{dtype.itemsize}"), VECTOR_BYTES // dtype.itemsize
         self._tape = tape = write_tape(tail, is_single)
-        self._shapes = [(c.space == LANES, c.at.shape[c.space == LANES :]) for c in tape.inputs]
-        self._spans = [slice(start_of(c), start_of(c) + c.at.size) for c in tape.inputs]
-        fixed = [span for span, c in zip(self._spans, tape.inputs, strict=True) if c.space == FIXED]
-        self._n_weights = max((span.stop for span in fixed), default=0)
+        self._spans = [
+            slice(cells.start, cells.start + cells.at.size) if cells.space == FIXED else None
+            for cells in tape.inputs
+        ]
         self._n_fixed, self._n_lanes = tape.sizes[FIXED], tape.sizes[LANES] * self._length
         self._scratch = self._n_lanes + (DEPTH + _SPARE_VECTORS) * self._length
         self._codes: dict[Any, Code] = {None: forward_code(tape, self._length)}
@@ -71,8 +70,9 @@ class Player:
         tasks = np.array([(*part, n_saved + task * step) for task, part in parts], dtype=np.int64)
         sizes = (*code.loop, self._n_fixed, self._n_lanes, int(keep))
         tables = (tasks, code.rows, code.offsets, code.numbers, sizes)
-        # Every thread goes through all the fixed cells, and later through their gradients.
-        once += _CYCLES_PER_UNCACHED * max(0, self._n_fixed - _CACHED_CELLS) * (1 + keep)
+        # Every thread goes through all the fixed cells that it computes, and through all gradients.
+        n_touched = self._n_fixed * (1 + keep) - self._tape.n_given
+        once += _CYCLES_PER_UNCACHED * max(0, n_touched - _CACHED_CELLS)
         return Launch(tables, n_saved + n_tasks * step, once + each * -(-n_vectors // n_tasks))
 
     def _run(self, launch: Launch, values: np.ndarray, gradients: np.ndarray, tensors: Any) -> None:
@@ -91,21 +91,30 @@ class Player:
         return output, torch.from_numpy(values)
 
     def backward(
-        self, batch: int, values: Tensor, grad: Tensor, needs: tuple[bool, ...]
+        self,
+        batch: int,
+        tensors: Sequence[Tensor],
+        values: Tensor,
+        grad: Tensor,
+        needs: tuple[bool, ...],
     ) -> list[Tensor | None]:
         """Return the gradient of each input that needs one."""
-        launch, grad = self.launch(batch, True, needs), grad.contiguous()
-        replicas = np.zeros((len(launch.tables[0]), self._n_fixed), self._dtype)
-        grads = [
-            grad.new_empty((batch, *shape)) if need and is_batch else None
-            for (is_batch, shape), need in zip(self._shapes, needs, strict=True)
-        ]
-        self._run(
-            launch, values.numpy(), replicas, [*[grad if g is None else g for g in grads], grad]
+        launch = self.launch(batch, True, needs)
+        replicas = jit.aligned(len(launch.tables[0]) * self._n_fixed, self._dtype).reshape(
+            -1, self._n_fixed
         )
-        with np.errstate(all="ignore"):
-            total = replicas[:, : self._n_weights].sum(0)
-        for number, (is_batch, shape) in enumerate(self._shapes):
-            if needs[number] and not is_batch:
-                grads[number] = torch.from_numpy(total[self._spans[number]].reshape(shape))
-        return grads
+        # A batch has been loaded, so its gradient takes its place among the tensors.
+        places = [
+            tensor.contiguous() if span else grad.new_empty(tensor.shape if need else 0)
+            for tensor, span, need in zip(tensors, self._spans, needs, strict=True)
+        ]
+        self._run(launch, values.numpy(), replicas, [*places, grad.contiguous()])
+        return [
+            None if not need else _total(replicas[:, span], place.shape) if span else place
+            for place, span, need in zip(places, self._spans, needs, strict=True)
+        ]
+
+
+def _total(replicas: np.ndarray, shape: torch.Size) -> Tensor:
+    first, *others = [torch.from_numpy(replica.reshape(shape)) for replica in replicas]
+    return sum(others, first) if others else first.clone()

@@ -4,6 +4,7 @@ A tape works on cells in two spaces. A fixed cell holds one number, such as a we
 lanes holds a vector, with one sample in each lane. Each space has a twin for gradients.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ FILL, LOAD, STORE, SPLIT, POWERS, LOG = range(6)
 # Products of vectors, of numbers and vectors, of operands packed into vectors, and of numbers.
 LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT, SCALAR_PRODUCT = range(6, 10)
 FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for its twin.
+N_SPACES = 4  # In encoded instructions, higher numbers stand for the tensors.
 
 MIXED_ROWS = 6  # The tiles of a product that fit into registers.
 LANES_ROWS, LANES_COLUMNS = 3, 2
@@ -34,9 +36,16 @@ class Cells(NamedTuple):
     space: int
     sources: int = 0
 
+    @property
+    def start(self) -> int:
+        return self.at.item(0)
+
 
 class Matrices(NamedTuple):
-    """A stack of matrices: entry ``[g, i, j]`` lies at ``start + stack[g] + rows[i] + columns[j]``."""
+    """A stack of matrices: entry ``[g, i, j]`` lies at ``start + stack[g] + rows[i] + columns[j]``.
+
+    If they are read straight from an input, ``tensor`` is its number and its first cell.
+    """
 
     space: int
     start: int
@@ -44,12 +53,13 @@ class Matrices(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     sources: int
+    tensor: tuple[int, int] | None = None
 
     def transposed(self) -> "Matrices":
-        return Matrices(self.space, self.start, self.stack, self.columns, self.rows, self.sources)
+        return self._replace(rows=self.columns, columns=self.rows)
 
     def gradient(self) -> "Matrices":
-        return self._replace(space=self.space + GRADIENT)
+        return self._replace(space=self.space + GRADIENT, tensor=None)
 
 
 class Product(NamedTuple):
@@ -72,7 +82,7 @@ class Pass(NamedTuple):
             the largest and ``2**-e``, ``POWERS`` two factors of 2 to the power of each, and ``LOG``
             each ``log(abs(x))`` and ``1 / x``.
         space: The space of the cells, and of the results.
-        starts: The first cell, then the first of each result.
+        starts: The first cell, then the first of each result, or the tensor's first element.
         count: The number of cells.
         argument: See ``code``.
     """
@@ -90,14 +100,16 @@ class Tape:
 
     Attributes:
         instructions: What to do, in order. The tensors are numbered: the inputs, then the output.
-        slopes: Products that the backward pass differentiates, with the forward pass's among them.
+        slopes: The products to differentiate: those, and one for each ``LOG``.
         sizes: The number of cells in each space.
+        n_given: How many of the fixed ones, at their start, belong to inputs.
         inputs: The cells of each input, which are consecutive.
         output: Those of the output, likewise.
     """
 
-    instructions: tuple[Product | Pass, ...]
-    slopes: tuple[Product, ...]
-    sizes: tuple[int, ...]
-    inputs: tuple[Cells, ...]
+    instructions: Sequence[Product | Pass]
+    slopes: Sequence[Product]
+    sizes: Sequence[int]
+    n_given: int
+    inputs: Sequence[Cells]
     output: Cells

@@ -17,7 +17,6 @@ from tnlib.kernels.tape.algebra import Algebra, flattened, product_of
 from tnlib.kernels.tape.instructions import (
     FIXED,
     LANES,
-    LOAD,
     LOG,
     POWERS,
     SPLIT,
@@ -33,22 +32,17 @@ from tnlib.planning.tails import Tail, batch_axes
 
 def write_tape(tail: Tail, is_single: bool) -> Tape:
     """Return the forward pass of a tail. A single sample goes into fixed cells, and wastes no lanes."""
-    writer, shapes = _Writer(), tail.program.shapes
-    values = {}
-    for number, value in enumerate(tail.inputs):
-        shape = with_batch(shapes[value], 1)
-        space = LANES if batch_axes(shapes[value]) and not is_single else FIXED
-        values[value] = writer.allocate(shape, space, 1 << number)
-        writer.run(LOAD, values[value], argument=number)
-    inputs = tuple(values.values())
+    shapes = [tail.program.shapes[value] for value in tail.inputs]
+    spaces = [LANES if batch_axes(shape) and not is_single else FIXED for shape in shapes]
+    writer = _Writer([(with_batch(it, 1), space) for it, space in zip(shapes, spaces, strict=True)])
+    values, n_given = dict(zip(tail.inputs, writer.inputs, strict=True)), writer.sizes[FIXED]
     for step in tail.steps:
         results = writer.write(step, [values[value] for value in step.reads])
         values.update(zip(step.writes, results, strict=True))
     output = writer.consecutive(values[tail.program.output])
-    writer.run(STORE, output, argument=len(inputs))
-    return Tape(
-        tuple(writer.instructions), tuple(writer.slopes), tuple(writer.sizes), inputs, output
-    )
+    writer.run(STORE, output, argument=len(shapes))
+    instructions = [*writer.loading.loads(), *writer.instructions]
+    return Tape(instructions, writer.slopes, writer.sizes, n_given, writer.inputs, output)
 
 
 class _Writer(Algebra):
@@ -96,8 +90,17 @@ class _Writer(Algebra):
         return results
 
     def normalize(self, axes: Labels, cells: Cells) -> list[Cells]:
-        exponent, scale = self._two_results(SPLIT, cells, [1] * (cells.at.ndim - len(axes)))
-        return [self.scaled(scale, cells), exponent]
+        """The other axes are the batch and, for several values at once, a first that stacks them."""
+        kept = [axis for axis in range(cells.at.ndim) if axis not in axes]
+        shape = [cells.at.shape[axis] for axis in kept]
+        members = cells.at.reshape(math.prod(shape), -1)
+        pairs = [self._two_results(SPLIT, cells._replace(at=at), ()) for at in members]
+        exponents, scales = [
+            Cells(np.reshape([it.start for it in own], shape), cells.space)
+            for own in zip(*pairs, strict=True)
+        ]
+        labels = range(cells.at.ndim)
+        return [self.contract((scales, kept), (cells, labels), labels), exponents]
 
     def rescale(self, _: Any, mantissa: Cells, *exponents: Cells) -> Cells:
         total = self.weighted_sum([1], *[(1, exponent) for exponent in exponents])
