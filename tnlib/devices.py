@@ -1,9 +1,6 @@
 """Choosing devices."""
 
-from itertools import chain
-
 import torch
-from torch import nn
 
 DeviceLike = torch.device | str | None
 
@@ -30,15 +27,3 @@ def usable(device: torch.device | str) -> torch.device:
         reason = str(error).splitlines()[0][:200]
         raise ValueError(f"device {str(device)!r} is not usable here: {reason}") from error
     return torch.device(device)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    tensor = next(chain(model.parameters(), model.buffers()), None)
-    return torch.device("cpu") if tensor is None else tensor.device
-
-
-def dtype_of(model: nn.Module) -> torch.dtype:
-    """Return the real dtype in which a model takes its input."""
-    tensors = chain(model.parameters(), model.buffers())
-    dtypes = (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex())
-    return next(dtypes, torch.get_default_dtype())

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import time
 import warnings
 
 import torch
@@ -17,6 +18,7 @@ PARTS = [
     "models.speed",
     "models.operations",
     "models.linear",
+    "kernels.peak",
     "workflows.speed",
 ]
 
@@ -27,7 +29,9 @@ args = parser.parse_args()
 
 warnings.simplefilter("ignore")
 print(hardware(args.device))
+started = time.perf_counter()
 for part in args.parts or (PARTS if args.device == "cpu" else ["mps.speed", "rpn.speed"]):
     module, name = part.split(".")
     torch.manual_seed(2718)
     getattr(importlib.import_module(f"tests.benchmarks.{module}"), name)(args.device)
+print(f"\n{(time.perf_counter() - started) / 60:.0f} minutes")

@@ -121,6 +121,36 @@ def _hand_wired(library, n):
     return training_step(Chain(), _sample(64, (n, 3)))
 
 
+def _ladder(library, n):
+    """Two rails with rungs between them: no shape that the planner knows."""
+
+    class Ladder(library.TensorNetwork):
+        def __init__(self):
+            super().__init__()
+            options = {
+                "axes_names": ("left", "input", "rung", "right"),
+                "network": self,
+                "std": 0.3,
+            }
+            self.cores = [
+                library.randn((4, 3, 4, 4), name=f"core_({i})", param_node=True, **options)
+                for i in range(2 * n)
+            ]
+            for a, b in zip(self.cores[::2], self.cores[1::2], strict=True):
+                a["rung"] ^ b["rung"]
+            for a, b in zip(self.cores, self.cores[2:], strict=False):
+                a["right"] ^ b["left"]
+
+        def set_data_nodes(self):
+            super().set_data_nodes([core["input"] for core in self.cores], 1)
+
+        def contract(self):
+            sites = [a @ b for a, b in zip(self.data_nodes.values(), self.cores, strict=True)]
+            return functools.reduce(lambda a, b: a @ b, sites)
+
+    return training_step(Ladder(), _sample(64, (2 * n, 3)))
+
+
 def _operations(library):
     """Return one function for each row."""
     torch.manual_seed(7)
@@ -151,18 +181,19 @@ def _operations(library):
     for size, (a, b) in {"small": small, "large": large}.items():
         rows[f"a @ b, {size}"] = lambda a=a, b=b: a @ b
         rows[f"split by SVD, {size}"] = lambda a=a: a.split(["left", "input"], ["right"], rank=4)
-    for name, arguments in {
-        "poly": (2,),
-        "unit": (3,),
-        "fourier": (3,),
-        "discretize": (3,),
-    }.items():
-        rows[f"embeddings.{name}, 128 x 784"] = functools.partial(
-            getattr(library.embeddings, name), pixels, *arguments
-        )
+        rows[f"split by QR, {size}"] = lambda a=a: a.split(["left", "input"], ["right"], mode="qr")
+        rows[f"einsum, {size}"] = lambda a=a, b=b: library.einsum("lir,rjs->silj", a, b)
+        rows[f"permute and add, {size}"] = lambda a=a: a.permute([2, 1, 0]) + a
+        rows[f"stack and unbind, {size}"] = lambda a=a, b=b: library.unbind(library.stack([a, b]))
+    for name, x in {"8 x 64": torch.rand(8, 64), "128 x 784": pixels}.items():
+        for function in ("add_ones", "poly", "unit", "fourier", "discretize", "basis"):
+            given = [(x * 3).long() if function == "basis" else x, *[3] * (function != "add_ones")]
+            embed = getattr(library.embeddings, function)
+            rows[f"embeddings.{function}, {name}"] = functools.partial(embed, *given)
     return rows | {
         "a step of a chain of 30 wired by hand": _hand_wired(library, 30),
         "a step of a chain of 500 wired by hand": _hand_wired(library, 500),
+        "a step of a ladder of 2 x 12 wired by hand": _ladder(library, 12),
         "build and canonicalize 300 sites, bond 20": lambda: state().canonicalize(
             rank=10, renormalize=True
         ),

@@ -114,18 +114,20 @@ def resources(device):
         times = [time.perf_counter()]
         import tnlib as tn
         times.append(time.perf_counter())
-        model = tn.models.MPSLayer(785, 3, 10, 10)
+        model = {}
         times.append(time.perf_counter())
-        model(torch.ones(64, 784, 3)).sum().backward()
-        print(*[f"{b - a:.2f}" for a, b in zip(times, [*times[1:], time.perf_counter()])])
+        model(torch.ones{}).sum().backward()
+        print(*[format(b - a, ".2f") for a, b in zip(times, [*times[1:], time.perf_counter()])])
     """
+    builds = {
+        "MPSLayer, 785 sites": ("tn.models.MPSLayer(785, 3, 10, 10)", (64, 784, 3)),
+        "the 9,330-parameter RPN": ("tn.rpn.taylor_network()", (64, 784)),
+    }
     with tempfile.TemporaryDirectory() as cache:
         rows = (
-            [name, *run_python(code, NUMBA_CACHE_DIR=cache).stdout.split()]
-            for name in ("empty", "filled")
+            [name, state, *run_python(code.format(*build), NUMBA_CACHE_DIR=cache).stdout.split()]
+            for name, build in builds.items()
+            for state in ("empty", "filled")
         )
-        table(
-            "Starting up, seconds",
-            ["kernel cache", "import after torch", "build 785 sites", "first step"],
-            rows,
-        )
+        header = ["model", "kernel cache", "import after torch", "building", "first step"]
+        table("Starting up, seconds", header, rows)

@@ -63,16 +63,19 @@ def _growth():
         ms(tiny),
         f"{tiny / usual:.2f}x with ordinary ones",
     )
-    with subprocess.Popen(
-        [sys.executable, "-c", "import time\nend = time.time() + 30\nwhile time.time() < end: pass"]
-    ) as busy:
-        (crowded,) = medians(lambda: [step() for _ in range(50)], seconds=3)
+    steps = {"a step": step, "for comparison, a plain MLP's": training_step(tn.baselines.mlp(), x)}
+    jobs = [lambda step=step: [step() for _ in range(50)] for step in steps.values()]
+    alone = medians(*jobs, seconds=1)
+    spin = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as busy:
+        crowded = medians(*jobs, seconds=3)
         busy.kill()
-    yield (
-        "a step beside a busy process, mean of 50",
-        ms(crowded / 50),
-        f"{crowded / 50 / base:.1f}x alone",
-    )
+    for name, before, after in zip(steps, alone, crowded, strict=True):
+        yield (
+            f"{name} beside a busy process, mean of 50",
+            ms(after / 50),
+            f"{after / before:.1f}x alone",
+        )
 
 
 def _jobs(folder):

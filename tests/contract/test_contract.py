@@ -2,12 +2,13 @@
 
 import copy
 import inspect
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import func
+from torch import func, nn
 
 import tnlib as tn
 from tests.contract.cases import CASES, MODELS
@@ -212,3 +213,39 @@ def test_wrong_input_is_refused_with_its_cause(case):
     if not case.integers:
         with pytest.raises(TypeError, match=r"float32.*float64"):
             model(case.input(2, dtype=torch.float64))
+
+
+def test_jacobians_and_second_derivatives_are_right(model, case, like, tolerance):
+    x, (name, weight) = case.input(2, **like), next(iter(model.named_parameters()))
+    directions = torch.randn(2, *weight.shape, **like)
+
+    def along(step):
+        moved = weight.detach() + torch.tensordot(step, directions, 1)
+        return func.functional_call(model, {name: moved}, x).flatten()[:3]
+
+    step = torch.zeros(2, **like, requires_grad=True)
+    assert_near(
+        func.jacrev(along)(step), torch.autograd.functional.jacobian(along, step), tolerance
+    )
+    assert like["dtype"] != torch.float64 or torch.autograd.gradgradcheck(
+        along, step, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if not MODELS[name].integers])
+def test_a_layer_trains_after_a_small_cnn(name):
+    shape = MODELS[name].shape
+    front = [
+        nn.Conv2d(1, 4, 3),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(144, math.prod(shape)),
+        nn.Sigmoid(),
+    ]
+    model = nn.Sequential(*front, nn.Unflatten(1, shape), MODELS[name].build())
+    x = torch.rand(8, 1, 8, 8)
+    before = snapshot(model)
+    data = (x, torch.rand(model(x).shape))
+    history = tn.fit(model, data, epochs=20, progress=False)
+    assert history.loss[-1] < history.loss[0] < math.inf
+    assert not torch.equal(model[0].weight, before["0.weight"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tnlib as tn
-from tests.helpers import assert_near, count
+from tests.helpers import assert_near, assert_unchanged, count, snapshot
 
 
 def node(shape, names, **options):
@@ -161,3 +161,30 @@ def test_merging_and_splitting_two_sites_of_a_packed_layer_keeps_its_function():
     assert_near(model(x), expected)
     assert model.bond_dim[1] == 8
     assert len(list(model.parameters())) == 11
+
+
+OPERATIONS = {
+    "@": lambda a, b: [a @ b],
+    "%": lambda a, b: [a % b.alias()],
+    "arithmetic": lambda a, b: [a + b, a - b, a * b, a / b, -a],
+    "entrywise": lambda a, b: [a.conj(), a.renormalize(), a.log_abs(), tn.entrywise(a, "tanh")],
+    "views": lambda a, b: [a.permute([2, 0, 1]), tn.narrow(a, "input", 1, 2)],
+    "einsum": lambda a, b: [tn.einsum("lir,rjs->lijs", a, b), a["right"].contract()],
+    "stack": lambda a, b: tn.unbind(tn.stack([a, b])),
+    "split": lambda a, b: a.split(["left"], ["input", "right"], rank=1),
+    "svd": lambda a, b: a["right"].svd(),
+    "qr": lambda a, b: [*a["right"].qr(), *a["right"].rq()],
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_operation_gives_the_same_twice_and_changes_nothing(name):
+    a, b = [node((2, 3, 2), "left input right", param_node=True) for _ in range(2)]
+    edge = a["right"] ^ b["left"]
+    before, edges = snapshot(a.network), a.network.edges
+    first, second = [OPERATIONS[name](a, b) for _ in range(2)]
+    assert all(torch.equal(x.tensor, y.tensor) for x, y in zip(first, second, strict=True))
+    assert_unchanged(a.network, before)
+    assert (a.network.edges, edge.nodes) == (edges, [a, b])
+    assert edge.is_attached_to(b)
+    assert not a["left"].is_attached_to(b)

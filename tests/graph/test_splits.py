@@ -1,3 +1,6 @@
+import math
+from unittest import mock
+
 import pytest
 import torch
 
@@ -106,3 +109,38 @@ def test_refactoring_a_bond_keeps_axes_and_product(name, suffix):
     assert_near((first @ second).tensor, expected)
     assert first.size("right") == 2
     assert (first is a, isinstance(a, tn.ParamNode)) == (bool(suffix), not suffix)
+
+
+def test_a_failed_eigensolver_gives_way_to_an_svd():
+    node = tn.randn((3, 5))
+    with mock.patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError) as eigh:
+        a, b = tn.split(node, [0], [1], side="right")
+    assert eigh.called
+    assert_near((a @ b).tensor, node.tensor, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dropped"),
+    [
+        ({"rank": 2}, [1.5]),
+        ({"cutoff": 1.5}, []),
+        ({"cutoff": 2.5}, [2, 1.5]),
+        ({"cum_percentage": 0.75}, [1.5]),
+        ({"cum_percentage": 0.4}, [2, 1.5]),
+    ],
+)
+def test_the_reported_error_is_that_of_the_dropped_values(rule, dropped):
+    spectrum = torch.tensor([2.5, 2, 1.5], dtype=torch.float64)
+    model = tn.models.MPS(tensors=[spectrum.diag(), torch.eye(3, dtype=torch.float64)])
+    report = model.canonicalize(**rule)
+    assert model.bond_dim == [3 - len(dropped)]
+    assert report.relative_error == pytest.approx(
+        math.hypot(*dropped) / spectrum.norm().item(), abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("shape", [(911, 3, 3), (1, 128, 128)])
+def test_many_small_nodes_and_one_large_one_split(shape, device):
+    node = tn.randn(shape, axes_names=("batch", "i", "j"), device=device)
+    a, b = node.split(["i"], ["j"])
+    assert_near((a @ b).tensor, node.tensor, 1e-4)

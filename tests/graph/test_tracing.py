@@ -1,11 +1,15 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import tnlib as tn
-from tests.contract.cases import HandWired
+from tests.contract.cases import MODELS, HandWired
 from tests.helpers import assert_near, einsum_of
 from tnlib.models.ladders import ordered, product
 from tnlib.planning.plan import make_plan
@@ -176,3 +180,34 @@ def test_a_batch_over_the_memory_budget_runs_in_parts():
 def test_an_impossible_contraction_is_refused_before_it_allocates():
     with pytest.raises(MemoryError, match=r"needs a temporary of .* TB.*memory_budget"):
         tn.models.MPO(20, 2, 5, 2)(torch.rand(1, 20, 2))
+
+
+@pytest.mark.parametrize("name", ["MPO", "UMPO", "Tree", "PEPS", "MPOLinear", "kan"])
+def test_no_step_allocates_more_than_the_plan_predicts(name):
+    sizes = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            tensors = filter(torch.is_tensor, tree_leaves(result))
+            sizes.extend(tensor.untyped_storage().nbytes() for tensor in tensors)
+            return result
+
+    model = MODELS[name].build()
+    network = next(it for it in model.modules() if isinstance(it, tn.TensorNetwork))
+    data = [torch.rand(500, *node.shape[1:]) for node in network.data_nodes.values()]
+    data = data or MODELS[name].input(500)
+    data = network.embed(data) if isinstance(data, torch.Tensor) else data
+    with torch.no_grad(), Watching():
+        network._replay("contract", data)
+    given = sum(part.nbytes for part in data)
+    text = network.explain(batch_size=500)
+    predicted = 4 * int(re.search(r"temporary ([\d,]+)", text)[1].replace(",", ""))
+    assert predicted <= max(sizes) <= max(predicted, given)
+
+
+def test_bonds_of_size_one_do_not_pile_up_as_axes():
+    model = tn.models.Tree([64, 32, 16, 8, 4, 2, 1], [[1, 1, 1]] * 7, dtype=torch.float64)
+    x = torch.rand(3, 128, 1, dtype=torch.float64) + 0.5
+    assert_near(model(x), x.prod(1))
+    assert_near(torch.func.vmap(model)(x[:, None])[:, 0], x.prod(1))

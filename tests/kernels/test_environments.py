@@ -1,7 +1,7 @@
 """The compiled kernels in processes that are set up in other ways."""
 
 import importlib.util
-import platform
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -23,6 +23,7 @@ PROPERTIES = """
         check_backend(cpu, seed, batch, torch.float32)
         check_regroup(1 + seed, 1 + seed * 7 % 37, 1 + seed * 11 % 50, 1 + seed % 3, batch, torch.float32)
         check_random_program(seed, batch, torch.float32)
+    check_regroup(5, 70, 33, 2, 18, torch.float32)
     check_layer_norm((2, 3, 9), ((0,), (2, 1, 2)), 5)
     BornMachine(40, 2, 3)(torch.ones(17, 40)).sum().backward()
     MPSLayer(21, 2, 3, 5)(torch.ones(17, 20, 2)).sum().backward()
@@ -30,18 +31,14 @@ PROPERTIES = """
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-@pytest.mark.parametrize("target", ["haswell", "generic"])
-def test_kernels_stay_in_bounds_on_other_processors(target, tmp_path):
-    if target == "haswell" and (
-        platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"
-    ):
-        pytest.skip("needs AVX2")
-    settings = {
-        "NUMBA_CPU_NAME": target,
-        "NUMBA_CPU_FEATURES": "",
-        "NUMBA_CACHE_DIR": str(tmp_path),
-    }
-    run_python(PROPERTIES, NUMBA_BOUNDSCHECK="1", **settings)
+def test_kernels_stay_in_bounds_on_other_processors(tmp_path):
+    def check(target):
+        settings = {"NUMBA_CPU_NAME": target, "NUMBA_CPU_FEATURES": "", "NUMBA_BOUNDSCHECK": "1"}
+        return run_python(PROPERTIES, NUMBA_CACHE_DIR=str(tmp_path / target), **settings).returncode
+
+    has_avx2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    with ThreadPoolExecutor() as pool:
+        assert set(pool.map(check, ["generic", *["haswell"] * has_avx2])) == {0}
 
 
 def test_threads_forks_and_denormals_are_left_as_they_were():
@@ -50,7 +47,12 @@ def test_threads_forks_and_denormals_are_left_as_they_were():
         import sys, torch, tnlib as tn
 
         assert not {"numba", "sklearn", "matplotlib", "torchvision", "torch._dynamo"} & set(sys.modules)
-        model, x = tn.models.MPSLayer(201, 3, 10, 10), torch.rand(64, 200, 3)
+        chain, x = tn.models.MPSLayer(193, 3, 10, 10), torch.rand(256, 192, 3)
+        tree = tn.models.Tree([64, 16, 4, 1], [[3, 3, 3, 4], *[[4] * 5] * 3])
+
+        def model(x):
+            return torch.cat([chain(x), tree(x)], 1)
+
         for count in (1, 3, 2):
             torch.set_num_threads(count)
             model(x).sum().backward()

@@ -116,6 +116,8 @@ class RandomProgram:
 def check_random_program(seed, batch, dtype):
     drawn = RandomProgram(seed)
     plan = make_plan(drawn.builder.finish(drawn.value))
+    if plan.tail is None:  # It has grown too large for a tape.
+        return
     torch.manual_seed(seed)
     inputs = []
     for number, value in enumerate(plan.program.inputs):
@@ -136,15 +138,17 @@ def test_random_programs_match_their_steps_in_torch(seed, batch, dtype):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 19])
-def test_sums_that_are_longer_than_one_block(batch):
+@pytest.mark.parametrize("weight_axes", [(2, 3), (3, 2)])
+def test_sums_that_are_longer_than_one_block(batch, weight_axes):
     builder = Builder()
     x, y, w = [builder.add_input(shape) for shape in [(BATCH, 20, 300), (BATCH, 300), (300, 300)]]
-    rows = builder.einsum([x, w], [(0, 1, 2), (2, 3)], (0, 1, 3))
+    rows = builder.einsum([x, w], [(0, 1, 2), weight_axes], (0, 1, 3))
     rows = builder.one("with_number", [rows], "+", 1.0, False)
     plan = make_plan(builder.finish(builder.einsum([rows, y], [(0, 1, 2), (0, 2)], (0, 1))))
+    order = [label - 2 for label in weight_axes]
     shapes = [(batch, 20, 300), (batch, 300), (300, 300)]
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    check_plan(plan, inputs, lambda x, y, w: ((x @ w + 1) * y[:, None]).sum(2))
+    check_plan(plan, inputs, lambda x, y, w: ((x @ w.permute(order) + 1) * y[:, None]).sum(2))
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1e3])

@@ -52,7 +52,7 @@ def test_every_start_trains_at_784_sites(method, embedding):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0]
-    assert method or all(model.mats_env[site].grad.any() for site in (0, 391, 784))
+    assert all(model.mats_env[site].grad.any() for site in (0, 391, 784))
 
 
 def test_sizes_may_differ_from_site_to_site():
@@ -158,6 +158,50 @@ def test_a_complex_model_keeps_its_dtype(device):
     parent = torch.nn.Sequential(model.copy()).to(device)
     assert {parameter.dtype for parameter in parent.parameters()} == {torch.complex64}
     assert_near(parent(x.to(device)), model(x), 1e-4)
+
+
+def test_every_copy_of_a_complex_model_stays_complex():
+    model = MPSLayer(10, 2, 3, 4, init_method="randn", dtype=torch.complex128)
+    x, narrow = torch.rand(3, 9, 2, **F64), model.copy().to(torch.complex64)
+    for other in (
+        model.copy(),
+        copy.deepcopy(model),
+        model.copy().double(),
+        narrow.to(torch.complex128),
+    ):
+        assert {node.dtype for node in other.leaf_nodes.values()} == {torch.complex128}
+        assert_near(other(x), model(x), 1e-6)
+    norm = model.norm()
+    assert not norm.is_complex()
+    assert norm > 0
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_parameters_are_contiguous_and_move_whatever_made_them(packed, tmp_path, device):
+    built = MPSLayer(7, 2, 3, 4, init_method="unit", packed=packed)
+    canonical, split = built.copy(), built.copy()
+    canonical.canonicalize(oc=2, rank=3)
+    for node in split.mats_env[1]["right"].svd_():
+        node.parameterize()
+    tn.save(canonical, tmp_path / "model")
+    for model in (
+        built,
+        canonical,
+        split,
+        tn.prune(built, rank=2).model,
+        tn.load(tmp_path / "model"),
+    ):
+        before, optimizer = snapshot(model.to(device)), torch.optim.Adam(model.parameters())
+        model(torch.rand(5, 6, 2, device=device)).square().sum().backward()
+        optimizer.step()
+        for name, parameter in model.named_parameters():
+            assert parameter.is_contiguous()
+            assert not torch.equal(parameter, before[name])
+
+
+def test_a_uniform_state_starts_alike_whichever_sites_are_outputs():
+    first, last = [tn.models.UMPS(6, 2, 3, out_features=[site], std=0) for site in (0, 5)]
+    assert torch.equal(first.weights_0, last.weights_0)
 
 
 def test_frozen_parameters_stay_frozen_and_unpacked_sites_freeze_alone():

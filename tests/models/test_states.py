@@ -1,5 +1,7 @@
 """Queries on states, sampling, grids and decompositions, against dense arrays."""
 
+import math
+
 import pytest
 import torch
 
@@ -163,3 +165,22 @@ def test_sketching_recovers_a_planted_model(position):
     assert_near(found(x), target(x), 1e-6)
     assert max(found.bond_dim) == 3
     assert info["val_eps"] < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scaled_products_keep_their_sign(dtype):
+    state = MPS(40, 2, 3, init_method="canonical", dtype=dtype)
+    first, *others = state.tensors
+    opposite, x = MPS(tensors=[-first, *others]), torch.randn(9, 40, 2, dtype=dtype)
+    phase, log = state.inner(opposite, log_scale=True)
+    assert phase == -1
+    assert_near(-log.exp(), state.inner(opposite), 1e-4)
+    assert_near(log, 2 * state.norm(log_scale=True), 1e-5)
+    assert_near(opposite(x), -state(x), 1e-5)
+
+
+def test_the_log_norm_of_wide_positive_cores_is_finite():
+    exact = (math.log(2) * 20 + 2 * math.log(200) * 19) / 2
+    assert MPS(20, 2, 200, init_method="ones").norm(log_scale=True).item() == pytest.approx(
+        exact, 1e-5
+    )

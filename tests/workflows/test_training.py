@@ -288,3 +288,11 @@ def test_a_captured_step_trains_like_an_ordinary_one(build, digits, monkeypatch)
         tn.fit(other, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET).loss, 0.02
     )
     assert len(replays) > 50
+
+
+def test_sweeps_hold_out_a_share(digits):
+    model = tn.models.MPSLayer(65, out_dim=10, bond_dim=1, embedding=tn.embeddings.AddOnes())
+    history = tn.fit_sweeps(
+        model, digits.test, sweeps=1, max_bond=6, validation=0.25, progress=False
+    )
+    assert 0.4 < history.val_accuracy[0] < history.accuracy[0]

@@ -49,6 +49,11 @@ def model_header(model: nn.Module) -> dict[str, Any]:
     return header
 
 
+def model_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors of a file that belong to the model."""
+    return {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
+
+
 def save(model: nn.Module, path: PathLike) -> None:
     """Write a model to one safetensors file. If that fails, an older file stays whole.
 
@@ -70,7 +75,7 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
     """
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
-    state = {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
+    state = model_state(tensors)
     model = (
         _rebuilt(path, header, state)
         if into is None
@@ -107,8 +112,7 @@ def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -
     if header.get("architecture") is None:
         raise CheckpointError(
             f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build "
-            "because "
-            f"it has {header.get('reason')}; build it, and call load(path, into=model)"
+            f"because it has {header.get('reason')}; build it, and call load(path, into=model)"
         )
     try:
         # On the meta device the declared sizes cost nothing until the stored tensors confirm them.

@@ -12,7 +12,7 @@ from torch import nn
 import tnlib as tn
 from tnlib.checkpoint import files
 from tnlib.cli.inputs import read_data
-from tnlib.pruning.bonds import n_parameters
+from tnlib.modules import n_parameters
 from tnlib.training.cleaning import as_tensor
 from tnlib.training.processes import current_world
 

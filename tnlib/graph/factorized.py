@@ -11,7 +11,7 @@ from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import Value, apply
-from tnlib.planning import factorized
+from tnlib.planning import ways
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Block:
     nodes: Sequence[Node]
     edges: Sequence[Edge] | None = None
 
-    def _lowered(self, operands: dict[Node, int]) -> factorized.Block:
+    def _lowered(self, operands: dict[Node, int]) -> ways.Block:
         fresh, inputs, dangling = count(), [], []
         ports = {port for node in self.nodes for port in node._ports}
         labels: dict[Port | None, int] = {}
         for node in self.nodes:
             for port, stem in zip(node._ports, node._stems, strict=True):
                 if is_batch(stem):
-                    labels[port] = factorized.BATCH_LABEL
+                    labels[port] = ways.BATCH_LABEL
                 elif port.partner in ports:
                     labels[port] = labels[port.partner] if port.partner in labels else next(fresh)
                 else:
@@ -46,7 +46,7 @@ class Block:
         if sorted(output) != sorted(dangling):
             raise ValueError(f"the edges must be the open edges of {self.nodes}, got {self.edges}")
         positions = tuple(operands.setdefault(node, len(operands)) for node in self.nodes)
-        return factorized.Block(positions, tuple(inputs), tuple(output))
+        return ways.Block(positions, tuple(inputs), tuple(output))
 
     def numel(self) -> int:
         """Return the number of entries, without the batch."""

@@ -13,6 +13,7 @@ from tnlib.graph.node import Node
 from tnlib.graph.recorder import recording_lock
 from tnlib.graph.registry import NodeRegistry
 from tnlib.graph.storage import as_parameter
+from tnlib.modules import in_mode
 from tnlib.planning.plan import readable_bytes
 from tnlib.planning.program import BATCH
 
@@ -119,15 +120,10 @@ class TensorNetwork(NodeRegistry):
 
     def trace(self, example: Any = None, *args: Any, **options: Any) -> None:
         """Plan and compile now what the first call would. Any batch size may follow."""
-        modes = {module: module.training for module in self.modules() if module is not self}
-        try:
-            for module in modes:  # Submodules such as batch norm must learn nothing from this.
-                module.training = False
-            with torch.no_grad():
-                self(example, *args, **options)
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        training = self.training
+        with torch.no_grad(), in_mode(self, False):  # Batch norm must learn nothing from this.
+            self.training = training
+            self(example, *args, **options)
 
     def reset(self) -> None:
         """Forget the plans, and any input that ``add_data`` stored. Parameters stay as they are."""

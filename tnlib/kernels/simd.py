@@ -169,6 +169,20 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def sum_of_lanes(_: Any, vector: Any) -> Any:
+    """Return the sum of a vector's entries."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (rest,) = values
+        while (half := rest.type.count // 2) > 0:
+            low, high = [_shuffle(builder, rest, rest, [*range(i, i + half)]) for i in (0, half)]
+            rest = builder.fadd(low, high)
+        return builder.extract_element(rest, _INT(0))
+
+    return vector.dtype(vector), generate
+
+
+@intrinsic
 def binary_exponent(_: Any, size: Any) -> Any:
     """Return ``e = floor(log2(size))`` and ``2**-e``. For zero, ``e`` is 0."""
     width = size.dtype.bitwidth

@@ -8,6 +8,7 @@ differentiable at all, exact.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -74,8 +75,9 @@ class _SingularVectors(_Isometry):
         ):
             # Squaring in double precision loses nothing that single precision had, and is faster.
             wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
-            squares, u = torch.linalg.eigh(wide @ wide.mH)
-            return u.flip(-1).to(matrix.dtype), squares.flip(-1).clamp(min=0).sqrt().float()
+            with suppress(torch.linalg.LinAlgError):
+                squares, u = torch.linalg.eigh(wide @ wide.mH)
+                return u.flip(-1).to(matrix.dtype), squares.flip(-1).clamp(min=0).sqrt().float()
         u, s, _ = thin_svd(matrix)
         return u, s
 

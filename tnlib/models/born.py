@@ -104,8 +104,7 @@ class BornMachine(MPS):
             if bad.any():
                 raise ValueError(
                     f"expected integers from 0 to {self.n_categories - 1}, got "
-                    f"{x[bad][0].item():g}; "
-                    "binarize grey images first, as in x > 0.5"
+                    f"{x[bad][0].item():g}; binarize grey images first, as in x > 0.5"
                 )
         return x
 

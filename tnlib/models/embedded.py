@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tnlib.embeddings import Basis
 from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork
+from tnlib.modules import n_parameters
 
 EmbeddingLike = Callable[[Tensor], Tensor]
 
@@ -68,7 +69,7 @@ class EmbeddedNetwork(TensorNetwork):
         self.register_buffer("input_weights", None)
 
     def n_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
+        return n_parameters(self)
 
     def _check_embedding(self, dims: Sequence[int]) -> None:
         dim = embedding_dim(self.embedding)

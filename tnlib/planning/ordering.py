@@ -7,12 +7,13 @@ from typing import NamedTuple
 from opt_einsum import paths
 
 from tnlib.planning.builder import Builder
-from tnlib.planning.program import Batch, Labels, numel
+from tnlib.planning.program import Batch, Free, Labels, numel
 from tnlib.planning.shapes import FLOPS_PER_ELEMENT, label_sizes
 
 Merges = Sequence[tuple[int, int]]
 
 _RESCALE_EVERY = 8  # Consecutive products after which a value's exponent is split off.
+_MOST_IDLE_BONDS = 6  # A tensor can have 16 axes on some devices.
 
 
 class Term(NamedTuple):
@@ -30,7 +31,7 @@ def contract(
     Returns:
         The result's mantissa, and the exponents that were split off along the way.
     """
-    terms = _reduce_each(builder, terms, output)
+    terms = _reduce_each(builder, _without_idle_bonds(builder, terms, output), output)
     inputs = [term.labels for term in terms]
     sizes = label_sizes(inputs, [builder.shapes[term.value] for term in terms])
     candidates = ([] if recorded is None else [recorded]) + [_searched(inputs, output, sizes)]
@@ -51,6 +52,22 @@ def contract(
         live[i] = Term(value, labels)
     (last,) = live.values()
     return builder.einsum([last.value], [last.labels], output), exponents
+
+
+def _without_idle_bonds(builder: Builder, terms: Sequence[Term], output: Labels) -> Sequence[Term]:
+    """Drop bonds of size 1 if there are many. They cost nothing, so one value could gather them all."""
+    sizes = label_sizes([t.labels for t in terms], [builder.shapes[t.value] for t in terms])
+    idle = {k for k, size in sizes.items() if size == 1 and not isinstance(size, Free)} - set(
+        output
+    )
+    if len(idle) <= _MOST_IDLE_BONDS:
+        return terms
+    squeezed = []
+    for value, labels in terms:
+        for axis in reversed([axis for axis, label in enumerate(labels) if label in idle]):
+            value = builder.one("unflatten", [value], axis, ())
+        squeezed.append(Term(value, tuple(label for label in labels if label not in idle)))
+    return squeezed
 
 
 def _reduce_each(builder: Builder, terms: Sequence[Term], output: Labels) -> list[Term]:
@@ -74,10 +91,8 @@ def _searched(inputs: Sequence[Labels], output: Labels, sizes: dict[int, int]) -
     path = paths.auto([frozenset(labels) for labels in inputs], frozenset(output), sizes)
     groups, merges = list(range(len(inputs))), []
     for positions in path:
-        first, *others = [groups.pop(position) for position in sorted(positions, reverse=True)][
-            ::-1
-        ]
-        merges += [(first, other) for other in others]
+        *others, first = [groups.pop(position) for position in sorted(positions, reverse=True)]
+        merges += [(first, other) for other in reversed(others)]
         groups.append(first)
     return merges
 

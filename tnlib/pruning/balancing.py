@@ -52,8 +52,7 @@ class Balancing:
         if level == 0:
             raise ValueError(
                 f"the model has {self.count(self.ranks(0)):,} parameters even with every bond at "
-                "1, "
-                f"so it cannot be pruned to {max_params:,}"
+                f"1, so it cannot be pruned to {max_params:,}"
             )
         return level - 1
 

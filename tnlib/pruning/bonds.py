@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.contraction import ends_of
+from tnlib.modules import n_parameters
 
 
 @runtime_checkable
@@ -56,10 +57,6 @@ def nodes_of(bonds: Sequence[Bond]) -> list[Node]:
 
 def sizes_of(bonds: Sequence[Bond]) -> list[int]:
     return [first.node.size(first.axis) for first, _ in bonds]
-
-
-def n_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 class ParameterCount:

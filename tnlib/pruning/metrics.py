@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
+from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
 from tnlib.training.cleaning import length, select
-from tnlib.training.tasks import in_mode
 
 Factors = list[tuple[Tensor, Tensor]]
 

@@ -12,15 +12,16 @@ from torch import nn
 
 from tnlib.devices import DeviceLike, usable
 from tnlib.linalg.chains import exact
+from tnlib.modules import in_mode, n_parameters
 from tnlib.pruning import metrics
 from tnlib.pruning.balancing import Balancing
-from tnlib.pruning.bonds import find_bonds, n_parameters
+from tnlib.pruning.bonds import find_bonds
 from tnlib.sizes import positive
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation, measure
 from tnlib.training.loop import HELD_OUT
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors, as_source
-from tnlib.training.tasks import Loss, Task, in_mode, infer_task
+from tnlib.training.tasks import Loss, Task, infer_task
 
 
 @dataclass(frozen=True, repr=False)

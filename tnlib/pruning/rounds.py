@@ -13,7 +13,8 @@ from torch import nn
 from tqdm import tqdm
 
 from tnlib.devices import DeviceLike, usable
-from tnlib.pruning.bonds import ParameterCount, find_bonds, n_parameters, sizes_of
+from tnlib.modules import n_parameters
+from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
 from tnlib.pruning.once import budget_of, prune, within
 from tnlib.sizes import positive
 from tnlib.training.evaluation import Evaluation, measure

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from tnlib.models import MPOLinear
-from tnlib.pruning.bonds import n_parameters
+from tnlib.modules import n_parameters
 from tnlib.pruning.once import budget_of, prune
 
 

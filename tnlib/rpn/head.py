@@ -11,6 +11,7 @@ from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork,
 from tnlib.graph.node import Device
 from tnlib.graph.replay import in_parts
 from tnlib.kernels import layer_norm
+from tnlib.modules import n_parameters
 from tnlib.planning.plan import readable_bytes
 from tnlib.rpn.expansions.base import Expansion
 from tnlib.rpn.expansions.basic import IdentityExpansion
@@ -115,8 +116,7 @@ class RPNHead(TensorNetwork):
             f"{self.expansion} with {self.reconciliation}, from {self.m} inputs to "
             f"{self._features.size:,} features, needs a tensor of {needed}, but memory_budget is "
             f"{readable_bytes(self.memory_budget)}. Use TensorTrainReconciliation, lower the "
-            "order, "
-            "postprocess the expansion with 'layer_norm' alone, or raise memory_budget"
+            "order, postprocess the expansion with 'layer_norm' alone, or raise memory_budget"
         )
 
     def _add_weight(self, factors: dict[str, Factor], channel: int) -> dict[str, Node]:
@@ -214,7 +214,6 @@ class RPNHead(TensorNetwork):
         }
 
     def __repr__(self) -> str:
-        count = sum(parameter.numel() for parameter in self.parameters())
         parts = [
             self.expansion,
             self.reconciliation,
@@ -226,7 +225,8 @@ class RPNHead(TensorNetwork):
             if name.endswith("process") and steps
         ]
         lines = [
-            f"{self.m} -> {self._features.size:,} features -> {self.n}, parameters={count:,}",
+            f"{self.m} -> {self._features.size:,} features -> {self.n}, "
+            f"parameters={n_parameters(self):,}",
             *parts,
             *steps,
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.devices import device_of
+from tnlib.modules import device_of
 
 Results = tuple[Tensor, ...]
 _WARM_UP_STEPS = 3

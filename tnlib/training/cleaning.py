@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tnlib.devices import device_of, dtype_of
 from tnlib.embeddings import Basis
+from tnlib.modules import device_of, dtype_of
 
 Inputs = Any  # A tensor, or a list with one for each site.
 Batch = tuple[Inputs, Tensor | None]

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.devices import DeviceLike, device_of, usable
+from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
+from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
 from tnlib.training.cleaning import length
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, as_source
-from tnlib.training.tasks import Loss, Task, in_mode, infer_task
+from tnlib.training.tasks import Loss, Task, infer_task
 
 BATCH_SIZE = 1024
 

@@ -55,9 +55,8 @@ def minimize(
             grad = _pull_back(left, torch.autograd.grad(loss(leaf), leaf)[0], right)
         direction = -grad
         if last is not None:
-            direction += (((grad - last[0]) * grad).sum() / last[0].square().sum()).clamp(
-                min=0
-            ) * last[1]
+            carried = ((grad - last[0]) * grad).sum() / last[0].square().sum()
+            direction += carried.clamp(min=0) * last[1]
         change = _outputs(left, direction, right)
         step = _step_length(loss, outputs, change)
         if not step:

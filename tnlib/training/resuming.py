@@ -59,13 +59,9 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if kind == "tensor":
         return tensors[content]
     items = _decode(content, tensors)
-    return (
-        tuple(items)
-        if kind == "tuple"
-        else Counter(dict(items))
-        if kind == "counter"
-        else dict(items)
-    )
+    if kind == "tuple":
+        return tuple(items)
+    return Counter(dict(items)) if kind == "counter" else dict(items)
 
 
 def write(path: files.PathLike, model: nn.Module, state: dict[str, Any]) -> None:
@@ -81,5 +77,4 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise CheckpointError(
             f"{path} is a model, but no checkpoint of fit; load it with tnlib.load"
         )
-    weights = {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
-    return weights, _decode(header["training"], tensors)
+    return checkpoint.model_state(tensors), _decode(header["training"], tensors)

@@ -184,3 +184,11 @@ def as_source(data: Any, model: nn.Module) -> Source:
             f"expected (x, y), a Dataset or a DataLoader, got {type(data).__name__}{hint}"
         )
     return Tensors(clean, clean(data))
+
+
+def with_validation(data: Any, validation: Any, model: nn.Module) -> tuple[Source, Source | None]:
+    """Return the samples to train on, and those of ``validation``: data, or a share to hold out."""
+    source = as_source(data, model)
+    if isinstance(validation, int | float):
+        return source.split(validation)
+    return source, None if validation is None else as_source(validation, model)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tnlib.devices import device_of
 from tnlib.errors import TrainingError
+from tnlib.modules import device_of
 from tnlib.training.capture import Captured, can_capture
 from tnlib.training.cleaning import Inputs
 from tnlib.training.diagnosis import likely_cause

@@ -1,7 +1,6 @@
 """Works out from outputs and targets what is being learnt, and so the loss."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tnlib.errors import ShapeError
+from tnlib.modules import in_mode
 from tnlib.training.sources import Source, Tensors
 
 Loss = Callable[..., Tensor]
-
-
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Switch to training or eval mode, then give each submodule its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 @dataclass(frozen=True)

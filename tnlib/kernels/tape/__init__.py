@@ -91,4 +91,7 @@ def play(
         if len(tail.choices) >= _MOST_CHOICES:
             tail.choices.clear()
         choice = tail.choices[key] = _choose(tail, *key)
-    return choice and fusing.run_fused(_KERNEL, Job(*choice, portable), tensors)
+    if choice is None:
+        return None
+    player, batch = choice
+    return fusing.run_fused(_KERNEL, Job(player, batch, portable), tensors)

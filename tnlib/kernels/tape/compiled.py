@@ -18,8 +18,10 @@ from tnlib.kernels.simd import (
     flush_denormals,
     load,
     max_abs,
+    multiply_add,
     restore_mode,
     store,
+    sum_of_lanes,
     vector_length,
 )
 from tnlib.kernels.tape.instructions import (
@@ -42,6 +44,7 @@ from tnlib.kernels.tape.instructions import (
 from tnlib.kernels.tape.tiles import lanes_tile, mixed_tile
 
 Table = Any  # A matrix: its array, its start, and where the offsets of its rows and columns are.
+_THIN = 3  # Up to this many samples, long sums are faster one sample at a time.
 
 
 @inlined
@@ -83,19 +86,40 @@ def _add_scalars(m: int, n: int, k: int, offsets: Array, a: Table, b: Table, c: 
 
 
 @inlined
-def _is_run(offsets: Array, at: int, width: int, length: int) -> bool:
-    """Return whether ``width`` offsets are those of one whole vector."""
-    is_run = width == length
-    for j in range(width):
+def _is_run(offsets: Array, at: int, count: int) -> bool:
+    """Return whether ``count`` offsets are consecutive."""
+    is_run = True
+    for j in range(count):
         is_run &= offsets[at + j] == offsets[at] + j
     return is_run
+
+
+@called
+def _add_thin(
+    shape: Any, offsets: Array, a: Table, b: Table, c: Table, count: int, packed: Array
+) -> None:
+    """Like ``_add_mixed`` for the first few lanes, with vectors along the consecutive rows of ``a``."""
+    (m, n, k), length = shape, vector_length(packed)
+    whole = k - k % length
+    for j in range(n):
+        for lane in range(count):
+            for inner in range(k):
+                packed[inner] = b[0][b[1] + offsets[b[2] + inner] + offsets[b[3] + j] + lane]
+            for i in range(m):
+                at, sums = a[1] + offsets[a[2] + i] + offsets[a[3]], constant(packed, 0.0)
+                for inner in range(0, whole, length):
+                    sums = multiply_add(load(a[0], at + inner), load(packed, inner), sums)
+                total = sum_of_lanes(sums)
+                for inner in range(whole, k):
+                    total += a[0][at + inner] * packed[inner]
+                c[0][c[1] + offsets[c[2] + i] + offsets[c[3] + j] + lane] += total
 
 
 @inlined
 def _pack(width: int, k: int, offsets: Array, b: Table, in_lanes: bool, packed: Array) -> None:
     """Copy ``width`` columns of ``b`` into one vector for each row, or for each lane of each row."""
     source, length = b[0], vector_length(packed)
-    is_run, spare = _is_run(offsets, b[3], width, length), DEPTH * length
+    is_run, spare = width == length and _is_run(offsets, b[3], width), DEPTH * length
     for row in range(k):
         at = b[1] + offsets[b[2] + row]
         if in_lanes:
@@ -119,7 +143,7 @@ def _add_packed(
     for j in range(0, n, length):
         width = min(length, n - j)
         _pack(width, k, offsets, (b[0], b[1], b[2], b[3] + j), count > 0, packed)
-        is_run = _is_run(offsets, c[3] + j, width, length)
+        is_run = width == length and _is_run(offsets, c[3] + j, width)
         step = m if is_run else 2 * MIXED_ROWS
         for i in range(0, m, step):
             rows, out = min(step, m - i), (target, c[1], c[2], c[3] + j)
@@ -151,12 +175,15 @@ def _product(
     left = _space(row[5], spaces, places)
     right = _space(row[10], spaces, places)
     out = spaces[row[15]]
+    is_thin = kind == MIXED_PRODUCT and count <= _THIN <= k // 16 and _is_run(offsets, row[9], k)
     for g in range(row[1]):
         a = (left, row[6] + offsets[row[7] + g], row[8], row[9])
         b = (right, row[11] + offsets[row[12] + g], row[13], row[14])
         c = (out, row[16] + offsets[row[17] + g], row[18], row[19])
         if kind == LANES_PRODUCT:
             _add_lanes(m, n, k, offsets, a, b, c)
+        elif kind == MIXED_PRODUCT and is_thin:
+            _add_thin((m, n, k), offsets, a, b, c, count, packed)
         elif kind == MIXED_PRODUCT:
             _add_mixed(m, n, k, offsets, a, b, c)
         elif kind == SCALAR_PRODUCT:

@@ -83,14 +83,14 @@ class Pass(NamedTuple):
             each ``log(abs(x))`` and ``1 / x``.
         space: The space of the cells, and of the results.
         starts: The first cell, then the first of each result, or the tensor's first element.
-        count: The number of cells.
+        size: The number of cells.
         argument: See ``code``.
     """
 
     code: int
     space: int
     starts: tuple[int, ...]
-    count: int
+    size: int
     argument: float = 0
 
 

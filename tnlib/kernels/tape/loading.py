@@ -41,7 +41,7 @@ class Loading:
 
     def note(self, instruction: Pass) -> None:
         if instruction.space == FIXED and instruction.code != FILL:
-            self._need(instruction.starts[0], instruction.starts[0] + instruction.count)
+            self._need(instruction.starts[0], instruction.starts[0] + instruction.size)
 
     def loads(self) -> list[Pass]:
         """Return the instructions that must go before all that were seen."""

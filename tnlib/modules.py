@@ -1,0 +1,36 @@
+"""Questions about any torch module, and its training mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+
+def n_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensor = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if tensor is None else tensor.device
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """Return the real dtype in which a model takes its input."""
+    tensors = chain(model.parameters(), model.buffers())
+    dtypes = (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex())
+    return next(dtypes, torch.get_default_dtype())
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Switch to training or eval mode, then give each submodule its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
