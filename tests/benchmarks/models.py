@@ -170,21 +170,26 @@ def _operations(library):
     def unit(x):
         return library.embeddings.unit(x, 2)
 
-    small, large, pixels = nodes(6), nodes(150), torch.rand(128, 784)
+    pixels = torch.rand(128, 784)
     cores = [core.detach() for core in tn.models.MPS(300, 3, 20, init_method="canonical").tensors]
     model, vector, images = state(), torch.randn([4] * 9), torch.rand(64, 4, 7, 4, 7)
     operator = library.models.MPO(4, [4, 7, 4, 7], 3, 8, "pbc")
     states = library.models.MPSData(4, [4, 7, 4, 7], 8)
-    function = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+    network = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
     samples, tree = torch.rand(60, 20), functools.partial(library.models.Tree, *TREE)
     rows = {"make and connect two nodes": lambda: nodes(6)}
-    for size, (a, b) in {"small": small, "large": large}.items():
-        rows[f"a @ b, {size}"] = lambda a=a, b=b: a @ b
-        rows[f"split by SVD, {size}"] = lambda a=a: a.split(["left", "input"], ["right"], rank=4)
-        rows[f"split by QR, {size}"] = lambda a=a: a.split(["left", "input"], ["right"], mode="qr")
-        rows[f"einsum, {size}"] = lambda a=a, b=b: library.einsum("lir,rjs->silj", a, b)
-        rows[f"permute and add, {size}"] = lambda a=a: a.permute([2, 1, 0]) + a
-        rows[f"stack and unbind, {size}"] = lambda a=a, b=b: library.unbind(library.stack([a, b]))
+    sides = (["left", "input"], ["right"])
+    for name, function in {
+        "a @ b": lambda a, b: a @ b,
+        "einsum": lambda a, b: library.einsum("lir,rjs->silj", a, b),
+        "permute and add": lambda a, b: a.permute([2, 1, 0]) + a,
+        "stack and unbind": lambda a, b: library.unbind(library.stack([a, b])),
+        "split by SVD": lambda a, b: a.split(*sides, rank=4),
+        "split by QR": lambda a, b: a.split(*sides, mode="qr"),
+    }.items():
+        rows[f"{name}, making two small nodes first"] = lambda f=function: f(*nodes(6))
+        rows[f"{name}, again on the same small nodes"] = functools.partial(function, *nodes(6))
+        rows[f"{name}, again on the same large nodes"] = functools.partial(function, *nodes(150))
     for name, x in {"8 x 64": torch.rand(8, 64), "128 x 784": pixels}.items():
         for function in ("add_ones", "poly", "unit", "fourier", "discretize", "basis"):
             given = [(x * 3).long() if function == "basis" else x, *[3] * (function != "add_ones")]
@@ -207,7 +212,7 @@ def _operations(library):
         "mat_to_mpo, 4^8 entries": lambda: library.decompositions.mat_to_mpo(vector[0], rank=32),
         "vec_to_mps of 64 images, then an MPO": with_states,
         "tt_rss, 20 features": lambda: library.decompositions.tt_rss(
-            function, unit, samples, rank=5, cum_percentage=0.999, verbose=False
+            network, unit, samples, rank=5, cum_percentage=0.999, verbose=False
         ),
     }
 

@@ -58,10 +58,10 @@ class Described:
                     f"node {self._name!r} has {problem} {axis!r}; its axes are {names}"
                 )
             return names.index(axis)
-        num = axis.num if isinstance(axis, Axis) else axis
-        if not -self.rank <= num < self.rank:
-            raise IndexError(f"node {self._name!r} has {self.rank} axes, got position {num}")
-        return num % self.rank
+        num, rank = axis.num if isinstance(axis, Axis) else axis, len(self._ports)
+        if not -rank <= num < rank:
+            raise IndexError(f"node {self._name!r} has {rank} axes, got position {num}")
+        return num % rank
 
     def _positions(self, axes: AxisLike | Sequence[AxisLike] | None) -> tuple[int, ...]:
         if axes is None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import AxisLike
+from tnlib.graph.axes import AxisLike, numbered
 from tnlib.graph.contraction import check_nodes
 from tnlib.graph.edge import sizes_differ
 from tnlib.graph.node import Node
@@ -91,8 +91,9 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     (value,) = apply("einsum", [node._operand()], (labels,), order)
     stems, ports = [node._stems[i] for i in order], [node._ports[i] for i in order]
     result = Node._result("permute", node, value, stems, ports)
-    if result.axes_names != [node.axes_names[i] for i in order]:  # Numbers follow their axes.
-        result._stems = tuple([node.axes_names[i] for i in order])
+    names = numbered(node._stems)
+    if (moved := tuple([names[i] for i in order])) != numbered(result._stems):
+        result._stems = moved  # Numbers follow their axes.
     return result
 
 

@@ -31,8 +31,11 @@ def check_mode(mode: str, rule: Truncation, allowed: tuple[str, ...] = MODES) ->
 def _factorize(function: Callable[[Tensor], Any], matrix: Tensor) -> list[Tensor]:
     """Factorize on the CPU for Apple's device, and retry there in float64 after a failure."""
     first = matrix.cpu() if matrix.device.type == "mps" else matrix
+    first = first.to(torch.promote_types(matrix.dtype, torch.float32))
     try:
-        factors = function(first.to(torch.promote_types(matrix.dtype, torch.float32)))
+        factors = function(first)
+        if first is matrix:
+            return list(factors)
     except torch.linalg.LinAlgError:
         factors = function(matrix.cpu().to(torch.promote_types(matrix.dtype, torch.float64)))
     real = matrix.dtype.to_real()
@@ -154,11 +157,13 @@ def split_matrix(matrix: Tensor, mode: str, side: str, rule: Truncation) -> tupl
         q, rest = split_matrix(matrix.mH, "qr" if mode == "rq" else mode, "right", rule)
         return rest.mH.resolve_conj(), q.mH.resolve_conj()
     matrix = matrix.resolve_conj()
+    needs_node = transforming() or (matrix.requires_grad and torch.is_grad_enabled())
+    if mode == "qr" and not needs_node:
+        return _Orthonormal.forward(matrix)
     if mode == "qr":
         q, triangle = _Orthonormal.apply(matrix)
         rest = q.mH @ matrix
         return q, triangle + (rest - rest.detach())
-    needs_node = transforming() or (matrix.requires_grad and torch.is_grad_enabled())
     q, spectrum = (_SingularVectors.apply if needs_node else _SingularVectors.forward)(matrix)
     q = q[..., : rule.n_kept(spectrum)]
     if mode == "svdr":
