@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -137,8 +138,11 @@ class EmbeddedNetwork(TensorNetwork):
             data = self.embedding(data)
         if self.input_weights is None or not isinstance(data, Tensor):
             return data
-        fits = data.shape[-1:] == self.input_weights.shape  # If not, the data nodes will say so.
-        return data / (data * self.input_weights).sum(-1, keepdim=True) if fits else data
+        if data.shape[-1:] != self.input_weights.shape:  # The data nodes will say so.
+            return data
+        parts = data.unbind(-1)  # Broadcasting along so short an axis takes three times as long.
+        total = reduce(torch.add, map(torch.mul, parts, self.input_weights.unbind()))
+        return torch.stack([part / total for part in parts], -1)
 
     def _flattened(self, data: Any) -> Tensor:
         if not isinstance(data, Tensor):

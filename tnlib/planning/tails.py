@@ -5,7 +5,15 @@ from numbers import Real
 from typing import Any
 
 from tnlib.planning.program import Batch, Free, Program, Shape, Step, numel
-from tnlib.planning.shapes import COPIES, FLOPS_PER_ELEMENT, VIEWS, cost, temporaries
+from tnlib.planning.shapes import (
+    COPIES,
+    FLOPS_PER_CALL,
+    FLOPS_PER_ELEMENT,
+    VIEWS,
+    cost,
+    flops,
+    temporaries,
+)
 
 _MOST_CELLS = 1 << 22  # A tape is written from the address of every element of one sample.
 _FEWEST_STEPS = 2
@@ -21,7 +29,7 @@ class Tail:
         steps: The steps.
         inputs: The values that they take from earlier ones. A batch axis comes first.
         batched: The position of the first of those that has one.
-        fixed_cost: Their ``cost`` at any batch size, when run one by one.
+        fixed_cost: Their work in torch at any batch size, in flops, apart from the calls.
         sample_cost: What each sample adds to that.
         tapes: The kernel's tapes, which it fills in.
         choices: Likewise, which of them it chose for each kind of call.
@@ -66,9 +74,13 @@ def find_tail(program: Program) -> Tail | None:
 
 
 def _cost(step: Step, shapes: tuple[Shape, ...], batch: int) -> int:
-    """Return a step's ``cost``, and that of the temporaries that a tape does without."""
-    written = sum(numel(shape, batch) for shape in temporaries(step, shapes)[len(step.writes) :])
-    return cost(step, shapes, batch) + FLOPS_PER_ELEMENT * written
+    """Return how long one of torch's threads takes for a step, in flops.
+
+    Unlike in ``cost``, inner temporaries count, and moving data counts twice beside arithmetic.
+    """
+    inner = sum(numel(shape, batch) for shape in temporaries(step, shapes)[len(step.writes) :])
+    work = cost(step, shapes, batch) - FLOPS_PER_CALL + FLOPS_PER_ELEMENT * inner
+    return 2 * work - flops(step, shapes, batch)
 
 
 def _fits_a_tape(step: Step, shapes: tuple[Shape, ...]) -> bool:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tnlib.kernels.tape.cpu import Player
 
 _FLOPS_PER_CYCLE = 25
+_CALLS_PER_STEP = 3  # With its views. Starting a tape takes as long as two steps.
 _MOST_CHOICES = 64
 
 
@@ -46,10 +47,9 @@ def _player(tail: Tail, dtype: torch.dtype, is_single: bool) -> "Player":
 
 
 def _is_faster(tail: Tail, batch: int, cycles: float, threads: int) -> bool:
-    calls = FLOPS_PER_CALL * len(tail.steps)
-    work = max(tail.fixed_cost - calls, 0) + tail.sample_cost * batch
-    starting = FLOPS_PER_CALL * (2 + len(tail.inputs) / 8)
-    return starting + _FLOPS_PER_CYCLE * cycles < calls + 2 * work / threads
+    work = (tail.fixed_cost + tail.sample_cost * batch) / threads
+    n_calls_saved = _CALLS_PER_STEP * (len(tail.steps) - 2) - len(tail.inputs) / 8
+    return _FLOPS_PER_CYCLE * cycles < FLOPS_PER_CALL * n_calls_saved + work
 
 
 def _choose(
