@@ -51,7 +51,7 @@ def run(plan: Plan, operands: Sequence[Tensor], room: int = 0) -> Tensor:
     Args:
         plan: The steps.
         operands: Its inputs.
-        room: How many elements the tape kernel may hold. Without any, steps run one by one.
+        room: The most elements for an array of the tape kernel. Without any, steps run one by one.
     """
     live = dict(zip(plan.program.inputs, operands, strict=True))
     _call(plan.calls, live)

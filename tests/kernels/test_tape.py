@@ -182,3 +182,20 @@ def test_weights_of_another_size_never_reach_the_compiled_loop():
     model(x)
     with pytest.raises(RuntimeError, match="split"):
         torch.func.functional_call(model, {name: w[:-1] for name, w in weights.items()}, (x,))
+
+
+@pytest.mark.parametrize("batch", [1, 19])
+def test_a_deep_tree_is_rescaled_layer_by_layer(batch):
+    model = tn.models.Tree([64, 32, 16, 8, 4, 2, 1], [[2, 2, 2]] * 7, dtype=torch.float64)
+    x = torch.rand(batch, 128, 2, dtype=torch.float64, requires_grad=True)
+    x.data[..., 0] = 1.5
+    below, wanted = x, [x, model.weights_0]
+    for layer in model.layers:
+        cores = torch.stack([node.tensor for node in layer])
+        below = torch.einsum("bni,bnj,nijk->bnk", below[:, ::2], below[:, 1::2], cores)
+    expected = below[:, 0]
+    grads = torch.autograd.grad(expected.sum(), wanted)
+    for output in (model(x), torch.func.vmap(model)(x[None])[0]):
+        assert_near(output, expected)
+        for grad, reference in zip(torch.autograd.grad(output.sum(), wanted), grads, strict=True):
+            assert_near(grad, reference)

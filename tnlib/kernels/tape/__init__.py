@@ -40,9 +40,8 @@ _KERNEL = fusing.Fusable(
 
 def _player(tail: Tail, dtype: torch.dtype, is_single: bool) -> "Player":
     if (dtype, is_single) not in tail.tapes:
-        tail.tapes[dtype, is_single] = fusing.imported(f"{__name__}.cpu").Player(
-            tail, dtype, is_single
-        )
+        cpu = fusing.imported(f"{__name__}.cpu")
+        tail.tapes[dtype, is_single] = cpu.Player(tail, dtype, is_single)
     return tail.tapes[dtype, is_single]
 
 
@@ -67,8 +66,8 @@ def _choose(
     players = [_player(tail, dtype, is_single) for is_single in (False, True)[: 1 + (batch == 1)]]
     player = min(players, key=lambda player: player.launch(batch, keep).cycles)
     launch = player.launch(batch, keep)
-    fits = launch.n_values <= room and _is_faster(tail, batch, launch.cycles, threads)
-    return (player, batch) if fits else None
+    fits = max(launch.n_values, threads * player.scratch) <= room
+    return (player, batch) if fits and _is_faster(tail, batch, launch.cycles, threads) else None
 
 
 def play(
@@ -79,7 +78,7 @@ def play(
     Args:
         tail: The steps.
         portable: The same in torch, for double backward.
-        room: The most elements that a tape may keep.
+        room: The most elements for one of its arrays.
         tensors: The tail's inputs.
     """
     if not fusing.suits(tensors):

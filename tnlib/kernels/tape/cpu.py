@@ -31,7 +31,11 @@ class Launch(NamedTuple):
 
 
 class Player:
-    """The tape of one tail, encoded for one dtype."""
+    """The tape of one tail, encoded for one dtype.
+
+    Attributes:
+        scratch: The floats that each thread needs for itself.
+    """
 
     def __init__(self, tail: Tail, dtype: torch.dtype, is_single: bool) -> None:
         self._dtype, self._length = np.dtype(f"f{dtype.itemsize}"), VECTOR_BYTES // dtype.itemsize
@@ -41,7 +45,7 @@ class Player:
             for cells in tape.inputs
         ]
         self._n_fixed, self._n_lanes = tape.sizes[FIXED], tape.sizes[LANES] * self._length
-        self._scratch = self._n_lanes + (DEPTH + _SPARE_VECTORS) * self._length
+        self.scratch = self._n_lanes + (DEPTH + _SPARE_VECTORS) * self._length
         self._codes: dict[Any, Code] = {None: forward_code(tape, self._length)}
         self._launches: dict[Any, Launch] = {}
         self._no_gradients = np.empty((jit.MOST_THREADS, 0), self._dtype)
@@ -78,7 +82,7 @@ class Player:
     def _run(self, launch: Launch, values: np.ndarray, gradients: np.ndarray, tensors: Any) -> None:
         arrays = (values, gradients, jit.places(tensors))
         jit.launch(
-            compiled, launch.tables, arrays, n_tasks=len(launch.tables[0]), scratch=self._scratch
+            compiled, launch.tables, arrays, n_tasks=len(launch.tables[0]), scratch=self.scratch
         )
 
     def forward(self, batch: int, keep: bool, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -100,9 +104,8 @@ class Player:
     ) -> list[Tensor | None]:
         """Return the gradient of each input that needs one."""
         launch = self.launch(batch, True, needs)
-        replicas = jit.aligned(len(launch.tables[0]) * self._n_fixed, self._dtype).reshape(
-            -1, self._n_fixed
-        )
+        n_tasks = len(launch.tables[0])
+        replicas = jit.aligned(n_tasks * self._n_fixed, self._dtype).reshape(n_tasks, -1)
         # A batch has been loaded, so its gradient takes its place among the tensors.
         places = [
             tensor.contiguous() if span else grad.new_empty(tensor.shape if need else 0)
@@ -110,7 +113,7 @@ class Player:
         ]
         self._run(launch, values.numpy(), replicas, [*places, grad.contiguous()])
         return [
-            None if not need else _total(replicas[:, span], place.shape) if span else place
+            (_total(replicas[:, span], place.shape) if span else place) if need else None
             for place, span, need in zip(places, self._spans, needs, strict=True)
         ]
 

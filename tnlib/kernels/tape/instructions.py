@@ -103,7 +103,7 @@ class Tape:
         slopes: The products to differentiate: those, and one for each ``LOG``.
         sizes: The number of cells in each space.
         n_given: How many of the fixed ones, at their start, belong to inputs.
-        inputs: The cells of each input, which are consecutive.
+        inputs: The start and shape of each input, whose cells are consecutive.
         output: Those of the output, likewise.
     """
 

@@ -42,7 +42,12 @@ def write_tape(tail: Tail, is_single: bool) -> Tape:
     output = writer.consecutive(values[tail.program.output])
     writer.run(STORE, output, argument=len(shapes))
     instructions = [*writer.loading.loads(), *writer.instructions]
-    return Tape(instructions, writer.slopes, writer.sizes, n_given, writer.inputs, output)
+    # Consecutive cells are known by their start and shape, so their addresses need not be kept.
+    *inputs, output = [
+        cells._replace(at=np.broadcast_to(cells.start, cells.at.shape))
+        for cells in (*writer.inputs, output)
+    ]
+    return Tape(instructions, writer.slopes, writer.sizes, n_given, inputs, output)
 
 
 class _Writer(Algebra):
