@@ -52,7 +52,14 @@ class RandomProgram:
         self.random, self.builder = random.Random(seed), Builder()
         self.batch = [BATCH] * (seed % 4 > 0)
         self.value = self.builder.add_input((*self.batch, *self.sizes(2)))
-        moves = [self.product] * 4 + [self.sum, self.number, self.trace, self.view, self.copy]
+        moves = [self.product] * 4 + [
+            self.sum,
+            self.number,
+            self.trace,
+            self.function,
+            self.view,
+            self.copy,
+        ]
         for move in [self.product, *self.random.choices(moves, k=4), self.product, self.number]:
             move()
 
@@ -88,6 +95,11 @@ class RandomProgram:
         self.emit(
             "with_number", [self.value], symbol, 1.5, symbol != "/" and self.random.random() < 0.5
         )
+
+    def function(self):
+        self.emit("arithmetic", [self.value, self.value], "*")
+        self.emit("with_number", [self.value], "-", -2.0, True)
+        self.emit("log_abs", [self.value], ())
 
     def trace(self):
         n_kept, size = len(self.batch) + len(self.static) - 1, self.static[-1]
