@@ -15,7 +15,9 @@ from tnlib.planning.shapes import (
     temporaries,
 )
 
-_MOST_CELLS = 1 << 22  # A tape is written from the address of every element of one sample.
+# A tape is written from the address of every element of one sample. That pays for a few million
+# elements, or for more if they are spread over many small steps.
+_MOST_CELLS, _MOST_CELLS_PER_STEP = 1 << 22, 1 << 14
 _FEWEST_STEPS = 2
 _SUPPORTED = VIEWS | COPIES | {"log_abs", "normalize", "ones", "regroup", "rescale"}
 
@@ -62,10 +64,11 @@ def find_tail(program: Program) -> Tail | None:
     inputs = tuple(dict.fromkeys(v for step in steps for v in step.reads if v not in written))
     computing = [step for step in steps if step.kernel not in VIEWS]
     stored = [*inputs, *[value for step in computing for value in step.writes]]
+    most_cells = max(_MOST_CELLS, _MOST_CELLS_PER_STEP * len(computing))
     if (
         len(computing) < _FEWEST_STEPS
         or any(batch_axes(shapes[value]) not in ([], [0]) for value in (*inputs, program.output))
-        or sum(numel(shapes[value], 1) for value in stored) > _MOST_CELLS
+        or sum(numel(shapes[value], 1) for value in stored) > most_cells
     ):
         return None
     empty, single = [sum(_cost(step, shapes, batch) for step in steps) for batch in (0, 1)]

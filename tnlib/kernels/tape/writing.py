@@ -36,9 +36,12 @@ def write_tape(tail: Tail, is_single: bool) -> Tape:
     spaces = [LANES if batch_axes(shape) and not is_single else FIXED for shape in shapes]
     writer = _Writer([(with_batch(it, 1), space) for it, space in zip(shapes, spaces, strict=True)])
     values, n_given = dict(zip(tail.inputs, writer.inputs, strict=True)), writer.sizes[FIXED]
+    last_reader = {value: step for step in tail.steps for value in step.reads}
     for step in tail.steps:
         results = writer.write(step, [values[value] for value in step.reads])
         values.update(zip(step.writes, results, strict=True))
+        for value in {value for value in step.reads if last_reader[value] is step}:
+            del values[value]
     output = writer.consecutive(values[tail.program.output])
     writer.run(STORE, output, argument=len(shapes))
     instructions = [*writer.loading.loads(), *writer.instructions]
