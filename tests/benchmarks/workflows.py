@@ -63,7 +63,7 @@ def _growth():
         ms(tiny),
         f"{tiny / usual:.2f}x with ordinary ones",
     )
-    steps = {"a step": step, "for comparison, a plain MLP's": training_step(tn.baselines.mlp(), x)}
+    steps = {"a step": step, "a plain MLP's step": training_step(tn.baselines.mlp(), x)}
     jobs = [lambda step=step: [step() for _ in range(50)] for step in steps.values()]
     alone = medians(*jobs, seconds=1)
     spin = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
@@ -103,6 +103,9 @@ def _jobs(folder):
         ),
         "Born machine, 784 sites, bond 16: a step at batch 512": training_step(
             machine, data[0][:512].round()
+        ),
+        "the same at bond 64": training_step(
+            tn.models.BornMachine(784, 2, 64), data[0][:512].round()
         ),
         "Born machine: 1,000 samples": lambda: machine.sample(1000),
         "Born machine: inpaint 100 images": lambda: machine.inpaint(data[0][:100].round(), known),
