@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import subprocess
+import sys
 import time
 import warnings
 
@@ -27,11 +29,22 @@ parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (defaul
 parser.add_argument("--device", default="cpu", help="on cuda, only the first and third run")
 args = parser.parse_args()
 
-warnings.simplefilter("ignore")
-print(hardware(args.device))
-started = time.perf_counter()
-for part in args.parts or (PARTS if args.device == "cpu" else ["mps.speed", "rpn.speed"]):
+
+def run(part):
+    warnings.simplefilter("ignore")
     module, name = part.split(".")
     torch.manual_seed(2718)
     getattr(importlib.import_module(f"tests.benchmarks.{module}"), name)(args.device)
-print(f"\n{(time.perf_counter() - started) / 60:.0f} minutes")
+
+
+if len(args.parts) == 1:
+    run(*args.parts)
+else:
+    print(hardware(args.device), flush=True)
+    started = time.perf_counter()
+    # Each part gets a new process: memory that an earlier one freed would change the peers' times.
+    for part in args.parts or (PARTS if args.device == "cpu" else ["mps.speed", "rpn.speed"]):
+        subprocess.run(
+            [sys.executable, "-m", __package__, part, "--device", args.device], check=True
+        )
+    print(f"\n{(time.perf_counter() - started) / 60:.0f} minutes")

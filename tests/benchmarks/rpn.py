@@ -21,6 +21,7 @@ from tests.benchmarks.timing import (
     training_step,
 )
 from tests.contract.cases import EXPANSIONS, RECONCILIATIONS
+from tests.helpers import run_python
 from tnlib import rpn
 
 UNPAIRED = {"ExtendedExpansion", "NestedExpansion", "LinearExpansion", "CombinatorialExpansion"}
@@ -31,6 +32,8 @@ THEIR_NAMES = {
     "eye": "constant_eye",
     "low_rank": "lorr",
 }
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**10)}  # For glibc.
+step = functools.partial(training_step, optimizer=torch.optim.AdamW)
 
 
 def their_class(module, name):
@@ -39,25 +42,27 @@ def their_class(module, name):
     return getattr(module, f"{THEIR_NAMES.get(stem, stem)}_{kind}", None)
 
 
-def speed(device):
-    x = torch.randn(64, 784, device=device)
-    step = functools.partial(training_step, optimizer=torch.optim.AdamW)
+def _quickstart_steps(device):
+    x, theirs = torch.randn(64, 784, device=device), peers.tinybig_taylor(peers.QUICKSTART)
+    return step(rpn.taylor_network().to(device), x), step(theirs.to(device), x, device=device)
 
+
+def speed(device):
     def rows():
-        ours = tn.rpn.taylor_network().to(device)
-        theirs = peers.tinybig_taylor(peers.QUICKSTART).to(device)
-        yield (
-            "784-64-64-10, 9,330 parameters",
-            *ratio(*medians(step(ours, x), step(theirs, x, device=device), seconds=4)),
-        )
+        ours, theirs = _quickstart_steps(device)
+        yield "784-64-64-10, 9,330 parameters", *ratio(*medians(ours, theirs, seconds=4))
         if device == "cuda":
+            model = rpn.taylor_network().to(device)
             data = (torch.randn(6400, 784), torch.randint(10, (6400,)))
-            peer_step = step(theirs, x, device=device)
             epochs = (
-                lambda: tn.fit(ours, data, epochs=1, progress=False),
-                lambda: [peer_step() for _ in range(100)],
+                lambda: tn.fit(model, data, epochs=1, progress=False),
+                lambda: [theirs() for _ in range(100)],
             )
             yield "the same, 100 steps through fit", *ratio(*medians(*epochs))
+        else:
+            code = "from tests.benchmarks import rpn; print(*rpn.medians(*rpn._quickstart_steps('cpu'), seconds=4))"
+            times = run_python(code, **KEEP_FREED_MEMORY).stdout.split()[-2:]
+            yield "the same, if malloc keeps all freed memory", *ratio(*map(float, times))
         for m, n, p, q in [
             (500, 60, 6, 167),
             (500, 60, 10, 8350),
