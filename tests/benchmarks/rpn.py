@@ -60,7 +60,8 @@ def speed(device):
             )
             yield "the same, 100 steps through fit", *ratio(*medians(*epochs))
         else:
-            code = "from tests.benchmarks import rpn; print(*rpn.medians(*rpn._quickstart_steps('cpu'), seconds=4))"
+            code = "from tests.benchmarks import rpn; steps = rpn._quickstart_steps('cpu')"
+            code += "; print(*rpn.medians(*steps, seconds=4))"
             times = run_python(code, **KEEP_FREED_MEMORY).stdout.split()[-2:]
             yield "the same, if malloc keeps all freed memory", *ratio(*map(float, times))
         for m, n, p, q in [
