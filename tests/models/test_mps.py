@@ -199,6 +199,14 @@ def test_parameters_are_contiguous_and_move_whatever_made_them(packed, tmp_path,
             assert not torch.equal(parameter, before[name])
 
 
+@pytest.mark.parametrize("kind", [tn.models.ConvMPSLayer, tn.models.ConvUMPSLayer])
+@pytest.mark.parametrize("position", [0, 2, 4])
+def test_a_sliding_layer_takes_its_channels_wherever_its_output_is(kind, position):
+    model = kind(2, 5, 3, 2, out_position=position)
+    assert (model.in_channels, model.out_channels) == (2, 5)
+    assert model(torch.rand(3, 2, 4, 4)).shape == (3, 5, 3, 3)
+
+
 def test_a_uniform_state_starts_alike_whichever_sites_are_outputs():
     first, last = [tn.models.UMPS(6, 2, 3, out_features=[site], std=0) for site in (0, 5)]
     assert torch.equal(first.weights_0, last.weights_0)

@@ -46,12 +46,15 @@ class Convolutional(EmbeddedNetwork):
         self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
         self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation)
         self.mode = _check_mode(mode)
-        first = next(node for node in self._nodes.values() if "input" in node._stems)
-        self.in_channels = first.size(first._stems.index("input"))
+        self.in_channels = self._input_size()
         if _area(kernel_size) != self.n_inputs:
             raise ShapeError(
                 f"the network has {self.n_inputs} inputs, but a patch is {self.kernel_size}"
             )
+
+    def _input_size(self) -> int:
+        """Return the length of the vector that the network takes for a pixel."""
+        raise NotImplementedError
 
     def _patches(self, image: Tensor, mode: str | None) -> Tensor:
         """Return ``(batch, height, width, pixel, channel)``; with an embedding, without channels."""
@@ -93,6 +96,9 @@ class Convolutional(EmbeddedNetwork):
 
 
 class _ConvChain(Convolutional, MPS):
+    def _input_size(self) -> int:
+        return self.in_env[0].size("input")
+
     def adapt_to(self, x: Tensor) -> None:
         super().adapt_to(self._patches(x[:8], None).flatten(0, 2))
 
@@ -223,6 +229,9 @@ class ConvTree(Convolutional, Tree):
         super().__init__(sites_per_layer, bond_dim, **options)
         self._slide(kernel_size, stride, padding, dilation, mode)
 
+    def _input_size(self) -> int:
+        return self.layers[0][0].size(0)
+
     def config(self) -> dict[str, Any]:
         return self._config(super().config())
 
@@ -232,6 +241,9 @@ class ConvUTree(ConvTree, UTree):
 
 
 class _ConvGrid(Convolutional, PEPS):
+    def _input_size(self) -> int:
+        return self.in_dim
+
     def _patches(self, image: Tensor, mode: str | None) -> Tensor:
         if mode not in (None, "flat"):
             raise ValueError(

@@ -21,7 +21,7 @@ _NOISE = 0.1
 def _initial(shape: Sequence[int], neutral: Tensor, **factory: Any) -> Tensor:
     """Return a core that is 1 for every input while all bonds are at 0, and noise elsewhere."""
     core = fills.fill(shape, "randn", std=_NOISE / math.sqrt(max(shape)), **factory)
-    core.view(shape[0], -1)[:, 0] = neutral
+    core.view(shape[0], -1)[:, 0] = neutral.to(core)
     return core
 
 
