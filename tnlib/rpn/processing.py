@@ -57,9 +57,6 @@ class Processing(nn.Module):
                 raise ValueError(f"a step must be a module or one of {list(_NAMED)}, got {step!r}")
             self.add_module(str(number), _NAMED[step]() if isinstance(step, str) else step)
 
-    def __bool__(self) -> bool:
-        return bool(self.given)
-
     def bind(self, size: int) -> None:
         """Create the steps that need to know the size."""
         for number, step in enumerate(self.given):

@@ -24,6 +24,11 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def n_features(features: Features) -> int:
+    sizes, blocks = features
+    return sum([math.prod([sizes[i] for i in block]) for block in blocks])
+
+
 def with_ones(factor: Tensor) -> Tensor:
     """Append the sample that is all ones."""
     return torch.cat([factor, factor.new_ones(1, factor.shape[1])])
@@ -32,7 +37,7 @@ def with_ones(factor: Tensor) -> Tensor:
 def _portable(features: Features, outputs: Tensor, x: Tensor) -> Tensor:
     sizes, blocks = features
     raw, of_ones = outputs.split_with_sizes([outputs.shape[0] - 1, 1])
-    wide, size = _widest(outputs.device), sum([math.prod([sizes[i] for i in b]) for b in blocks])
+    wide, size = _widest(outputs.device), n_features(features)
     factors = torch.stack([x, x * x]).split_with_sizes(list(sizes), 2)
     sums = [factor.sum(2, keepdim=True, dtype=wide) for factor in factors]
     totals = reduce(add, [reduce(mul, [sums[i] for i in block]) for block in blocks])

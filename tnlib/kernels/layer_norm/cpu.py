@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnlib.kernels.layer_norm import EPS, Features, compiled
+from tnlib.kernels.layer_norm import EPS, Features, compiled, n_features
 
 
 @lru_cache(maxsize=256)
@@ -16,8 +16,7 @@ def _tables(features: Features) -> tuple[Any, ...]:
     """Return how often each block holds each factor, the factors' columns, and the two numbers."""
     sizes, blocks = features
     powers = np.array([np.bincount(block, minlength=len(sizes)) for block in blocks])
-    total = np.power(np.array(sizes, dtype=np.float64), powers).prod(1).sum()
-    return powers, np.cumsum([0, *sizes]), float(total), EPS
+    return powers, np.cumsum([0, *sizes]), float(n_features(features)), EPS
 
 
 def _array(tensor: Tensor) -> np.ndarray:

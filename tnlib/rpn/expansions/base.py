@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tnlib.kernels.layer_norm import n_features
 from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
 from tnlib.sizes import positive
@@ -35,7 +36,7 @@ class Structure(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
+        return n_features(self)
 
 
 class Expansion(Part):
@@ -77,7 +78,7 @@ class Expansion(Part):
 
     def finished_structure(self, m: int) -> Structure:
         """Like ``structure``, after the processing steps."""
-        return Structure.dense(self.output_dim(m)) if self.postprocess else self.structure(m)
+        return Structure.dense(self.output_dim(m)) if self.postprocess.given else self.structure(m)
 
     def finished_factors(self, x: Tensor) -> list[Tensor]:
         """Like ``factors``, with the processing steps."""
