@@ -71,15 +71,6 @@ def test_threads_forks_and_denormals_are_left_as_they_were():
     )
 
 
-def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
-    from numba.core import caching
-
-    from tnlib.kernels.jit import cached_jit
-
-    monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
-    assert cached_jit()(lambda x: x + 1)(1) == 2
-
-
 @needs_triton
 def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
     run_python(

@@ -1,8 +1,8 @@
-"""Compiling and launching Numba kernels without disturbing torch."""
+"""Launching Numba kernels without disturbing torch."""
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import addressof, c_char
 from functools import cache
 from itertools import pairwise
@@ -23,19 +23,6 @@ MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 _pool = threading.Lock()
 _importing_process = os.getpid()
 _addresses: dict[tuple[Any, Any], int] = {}
-
-
-def cached_jit(**options: Any) -> Callable[[Callable[..., None]], Any]:
-    """Return a decorator that compiles a kernel, and keeps it on disk if anywhere is writable."""
-
-    def decorate(function: Callable[..., None]) -> Any:
-        settings = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
-        try:
-            return numba.njit(cache=True, **settings)(function)
-        except RuntimeError:
-            return numba.njit(**settings)(function)
-
-    return decorate
 
 
 def n_threads() -> int:

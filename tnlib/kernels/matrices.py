@@ -1,7 +1,4 @@
-"""Matrix routines for Numba kernels. A matrix is a flat array, a start and a row step.
-
-Numba's disk cache watches only the file that defines a kernel: after editing this one, touch those.
-"""
+"""Matrix routines for Numba kernels. A matrix is a flat array, a start and a row step."""
 
 from typing import Any
 

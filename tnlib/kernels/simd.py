@@ -2,8 +2,6 @@
 
 A vector holds ``VECTOR_BYTES`` of floats. LLVM maps it to one AVX-512 register, two of AVX2 or
 four of NEON, so the kernels name no instruction set. ``NUMBA_BOUNDSCHECK=1`` checks every access.
-
-Numba's disk cache watches only the file that defines a kernel: after editing this one, touch those.
 """
 
 import platform

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numba import int64, njit, prange
 
-from tnlib.kernels.jit import cached_jit, call_compiled
+from tnlib.kernels.cache import cached_jit
+from tnlib.kernels.jit import call_compiled
 from tnlib.kernels.matrices import (
     CHUNK,
     ZERO,

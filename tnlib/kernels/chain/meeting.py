@@ -3,7 +3,7 @@
 A row of ``ends`` holds the first arm's ``(output, bond)`` matrix, then the second arm's vector.
 """
 
-from tnlib.kernels.jit import cached_jit
+from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.matrices import Array, two_powers
 
 

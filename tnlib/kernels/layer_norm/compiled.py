@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tnlib.kernels.jit import cached_jit
+from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.matrices import Array, inlined
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from numba import int64, njit, prange, uintp
 
-from tnlib.kernels.jit import cached_jit, call_compiled
+from tnlib.kernels.cache import cached_jit
+from tnlib.kernels.jit import call_compiled
 from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose, two_powers
 from tnlib.kernels.simd import (
     array_at,

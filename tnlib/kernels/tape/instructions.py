@@ -2,8 +2,6 @@
 
 A tape works on cells in two spaces. A fixed cell holds one number, such as a weight. A cell in the
 lanes holds a vector, with one sample in each lane. Each space has a twin for gradients.
-
-Numba's disk cache watches only ``compiled.py``: after changing a number here, touch that.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,4 @@
-"""The innermost loop of a tape's products, generated for each size of tile.
-
-Numba's disk cache watches only the file that defines a kernel: after editing this one, touch that.
-"""
+"""The innermost loop of a tape's products, generated for each size of tile."""
 
 from itertools import product
 from typing import Any
