@@ -1,0 +1,159 @@
+"""Remembers which samples a model was trained on, in a few kilobytes.
+
+The sketch holds the smallest hashes of the input rows, and how often each occurred. They are a
+random sample of the distinct rows, and the same sample whatever the order and the batches. So any
+row whose hash is small enough can be looked up exactly.
+
+``fit`` gives each training sample once to a ``Sketcher``, and then calls ``remember``.
+"""
+
+import base64
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tnlib.provenance import provenance_of, update_provenance
+
+_N_HASHES = 1024
+_CHUNK = 2**17  # Values that are hashed at a time, so that they stay in cache.
+_MOST_PENDING = 1024  # Batches whose hashes wait on their device.
+_TOLERATED = 0.02  # Public data sets repeat about this share of rows between their splits.
+_EVIDENCE = 6.0  # Fresh data is taken for seen with a probability below exp(-6).
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A summary of some samples.
+
+    Attributes:
+        counts: How often each of the smallest row hashes occurred.
+        n_samples: The number of samples.
+        is_partial: Whether there were also other samples, of which nothing is known.
+    """
+
+    counts: dict[int, int] = field(default_factory=dict)
+    n_samples: int = 0
+    is_partial: bool = False
+
+    @property
+    def limit(self) -> float:
+        """The largest hash that can be looked up."""
+        return max(self.counts) if len(self.counts) == _N_HASHES else math.inf
+
+
+class Sketcher:
+    """Sketches inputs, given all at once or batch by batch. ``add`` rarely waits for the device."""
+
+    def __init__(self) -> None:
+        self._done = Sketch()
+        self._pending: list[Tensor] = []
+
+    def add(self, x: Any) -> None:
+        """Take a batch of inputs: a tensor, or a sequence or mapping of tensors."""
+        self._pending.append(row_hashes(x))
+        if len(self._pending) == _MOST_PENDING:
+            self.sketch()
+
+    def sketch(self) -> Sketch:
+        if self._pending:
+            hashes = _scrambled(torch.cat(self._pending).cpu().numpy().view(np.uint32))
+            smallest = (part[:_N_HASHES].tolist() for part in np.unique(hashes, return_counts=True))
+            new = Sketch(dict(zip(*smallest, strict=True)), len(hashes))
+            self._done, self._pending = _merged([self._done, new], sum), []
+        return self._done
+
+
+def row_hashes(x: Any) -> Tensor:
+    """Return an int32 for each sample, from its values as float32. Trailing zeros do not count."""
+    if not isinstance(x, Tensor):
+        parts = x.values() if isinstance(x, Mapping) else x
+        return row_hashes(torch.stack([row_hashes(part) for part in parts], 1).view(torch.int16))
+    values = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    rows = values.detach().reshape(len(x), math.prod(values.shape[1:]))
+    multipliers, hashes = torch.from_numpy(_multipliers(rows.shape[1])).to(x.device), []
+    chunks = rows.split(1 + _CHUNK // max(1, rows.shape[1]))
+    scratch = torch.empty_like(chunks[0], dtype=torch.int32)
+    for chunk in chunks:
+        bits = chunk.float().view(torch.int32)
+        # Round numbers end in zero bits, which products would keep. Integers wrap around, so the
+        # sum is the same on every device.
+        mixed = torch.bitwise_right_shift(bits, 17, out=scratch[: len(chunk)]).bitwise_xor_(bits)
+        hashes.append(mixed.mul_(multipliers).sum(1, dtype=torch.int32))
+    return torch.cat(hashes)
+
+
+@lru_cache(maxsize=16)
+def _multipliers(width: int) -> np.ndarray:
+    return (_scrambled(np.arange(width, dtype=np.uint32)) | 1).view(np.int32)
+
+
+def _scrambled(values: np.ndarray) -> np.ndarray:
+    """Permute the unsigned 32-bit integers, so that neighbours end up far apart."""
+    for factor in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
+        values = (values + 1) * np.uint32(factor)
+        values ^= values >> 15
+    return values
+
+
+def _merged(sketches: Sequence[Sketch], combine: Any) -> Sketch:
+    """``combine`` is ``sum`` for parts of one data set, and ``max`` for sets that may be the same."""
+    hashes = sorted({key for sketch in sketches for key in sketch.counts})[:_N_HASHES]
+    return Sketch(
+        {key: combine([sketch.counts.get(key, 0) for sketch in sketches]) for key in hashes},
+        combine([sketch.n_samples for sketch in sketches]),
+        any(sketch.is_partial for sketch in sketches),
+    )
+
+
+def seen_by(model: nn.Module) -> Sketch:
+    """Return the sketch of all that a model was trained on. It is empty if that is unknown."""
+    stored = provenance_of(model).seen or {}
+    counts = {}
+    if "counts" in stored:
+        table = np.frombuffer(zlib.decompress(base64.b64decode(stored["counts"])), "<u4")
+        counts = dict(zip(*table.reshape(2, -1).tolist(), strict=True))
+    return Sketch(counts, stored.get("n_samples", 0), stored.get("is_partial", False))
+
+
+def remember(model: nn.Module, *shards: Sketch) -> None:
+    """Add a data set to what a model has seen. Processes with their own samples give a shard each.
+
+    Adding the same data again changes nothing.
+    """
+    sketch = _merged([seen_by(model), _merged(shards, sum)], max)
+    table = np.array([list(sketch.counts), list(sketch.counts.values())], "<u4")
+    counts = base64.b64encode(zlib.compress(table.tobytes())).decode()
+    seen = {"counts": counts, "n_samples": sketch.n_samples, "is_partial": sketch.is_partial}
+    update_provenance(model, seen=seen)
+
+
+def overlaps(seen: Sketch, data: Sketch) -> bool:
+    """Return whether ``data`` repeats more of the ``seen`` samples than fresh data would.
+
+    Discrete data repeats rows by chance, and ``seen`` itself shows how often. By Good and Turing's
+    estimate, the odds that a fresh row matches a row seen once, against matching none, are those
+    of the samples that were seen twice against those seen once.
+    """
+    if seen.counts and seen.counts == data.counts:
+        return True
+    copies = math.gcd(*seen.counts.values())  # A data set may have been repeated as a whole.
+    counts, limit = list(seen.counts.values()), seen.limit
+    once, twice = counts.count(copies), counts.count(2 * copies)
+    found = [(seen.counts.get(key, 0), n) for key, n in data.counts.items() if key <= limit]
+    matched, new = (sum(n for count, n in found if count == wanted) for wanted in (copies, 0))
+    if not matched:
+        return False
+    # Both counts are moved by a few standard deviations, in favour of chance.
+    for_match, for_new = 2 * (twice + 3 * math.sqrt(twice) + 1), (math.sqrt(once) - 1) ** 2
+    chance, share = for_match / (for_match + for_new), matched / (matched + new)
+    if share <= chance + _TOLERATED * (1 - chance):
+        return False
+    surprise = matched * math.log(share / chance)  # Chernoff's bound on the binomial tail.
+    return surprise + (new and new * math.log((1 - share) / (1 - chance))) > _EVIDENCE
