@@ -83,8 +83,8 @@ def test_what_tnlib_cannot_build_needs_into_and_is_filled_whole_or_not_at_all(tm
             "tnlib.save did not write",
         ),
         (
-            lambda path: safetensors.torch.save_file({}, path, {"tnlib_format": "2"}),
-            "format 2.*upgrade",
+            lambda path: safetensors.torch.save_file({}, path, {"tnlib_format": "3"}),
+            "format 3.*upgrade",
         ),
     ],
 )

@@ -1,19 +1,25 @@
 """Saving and loading models."""
 
-import copy
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tnlib.checkpoint import architecture, files
+from tnlib.checkpoint import architecture, attachments, files
+from tnlib.checkpoint.attachments import copy_of, named_modules, plain
 from tnlib.checkpoint.files import PathLike
+from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
+from tnlib.graph import TensorNetwork
 from tnlib.models import MPOLinear
+from tnlib.provenance import Provenance, provenance_of, update_provenance
 
 TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
+Header = Mapping[str, Any]
+_NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
 _BAD_CONTENT = (
     ArithmeticError,
     AttributeError,
@@ -25,42 +31,56 @@ _BAD_CONTENT = (
 )
 
 
-def _blank(description: Any) -> nn.Module:
+def _blank(header: Header) -> nn.Module:
+    """Build on the meta device, where declared sizes cost nothing until tensors confirm them."""
     with torch.device("meta"):
-        return architecture.build(description)
+        model = architecture.build(header["architecture"])
+        attachments.reparametrize(model, header.get("reparametrized", []))
+    return model
 
 
 def model_header(model: nn.Module) -> dict[str, Any]:
     """Return the part of a file's header that describes the model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    header: dict[str, Any] = {"class": type(model).__name__, "architecture": None}
+    modules, entries = named_modules(model), outline(model)
+    known = [(name, provenance_of(module)) for name, module in modules]
+    header: dict[str, Any] = {
+        "class": entries[""]["class"],
+        "outline": entries,
+        "tensorized": {name: m.config() for name, m in modules if name and type(m) is MPOLinear},
+        "reparametrized": attachments.reparametrizations(model),
+        "tied": attachments.ties(model),
+        "frozen": [plain(name) for name, p in model.named_parameters() if not p.requires_grad],
+        "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
+    }
+    hooks = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
+    # A reader of format 1 would drop all three without a word.
+    header["format"] = 2 if hooks or header["tied"] or header["reparametrized"] else 1
     try:
-        description = architecture.describe(model)
-        _blank(description).load_state_dict(model.state_dict(), assign=True)
-        header["architecture"] = description
+        header["architecture"] = architecture.describe(model)
+        _blank(header).load_state_dict(model_state(model.state_dict()), assign=True)
+        reasons = hooks
     except architecture.Undescribable as error:
-        header["reason"] = str(error)
+        reasons = [str(error)]
     except (RuntimeError, ValueError, LookupError):
-        header["reason"] = "parts that were changed after it was built"
-    layers = [(name, m) for name, m in model.named_modules() if name and type(m) is MPOLinear]
-    header["tensorized"] = {name: layer.config() for name, layer in layers}
-    header["frozen"] = [name for name, p in model.named_parameters() if not p.requires_grad]
-    return header
+        reasons = ["parts that were changed after it was built"]
+    return {**header, "architecture": None, "reason": reasons[0]} if reasons else header
 
 
 def model_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors of a file that belong to the model."""
-    return {name: t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
+    """Return the tensors that belong to the model, named as if none of it were compiled."""
+    return {plain(name): t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
 
 
 def save(model: nn.Module, path: PathLike) -> None:
     """Write a model to one safetensors file. If that fails, an older file stays whole.
 
     tnlib's models and torch's common layers are saved with their architecture. Of any other
-    module only the weights are, and ``load`` needs ``into=``.
+    module, or one with hooks, only the weights are, and ``load`` needs ``into=``.
     """
-    files.write(path, model_header(model), model.state_dict())
+    header = model_header(model)
+    files.write(path, header, {plain(name): t for name, t in model.state_dict().items()})
 
 
 def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = None) -> nn.Module:
@@ -69,57 +89,110 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
     Args:
         path: A file from ``save``, or a checkpoint of ``fit``.
         device: Where to put the model. By default the CPU, or wherever ``into`` is.
-        into: A module to fill, built with the original arguments. Pruned bonds are resized,
-            and linear layers that were tensorized are replaced. If the file does not fit, the
-            module stays unchanged.
+        into: A module to fill, built with the original arguments and given the original hooks.
+            Pruned bonds are resized, tensorized layers replaced, and weights tied, masked and
+            frozen as they were. If it differs in another way, it is refused and stays unchanged.
     """
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
     state = model_state(tensors)
-    model = (
-        _rebuilt(path, header, state)
-        if into is None
-        else fill(path, into, state, header.get("tensorized"))
+    model = _rebuilt(path, header, state) if into is None else fill(path, into, state, header)
+    attachments.recompute_weights(model if target is None else model.to(target))
+    return model.eval()
+
+
+def first_difference(header: Header, model: nn.Module, *, adaptable: bool = False) -> str | None:
+    """Name the first difference between the architectures of a file and a model, if there is one.
+
+    Args:
+        header: The file's, from ``files.read``.
+        model: Any module.
+        adaptable: Whether to allow what loading adapts to, such as other bonds or packing.
+    """
+    saved = header.get("outline")
+    if saved is None and header.get("architecture") is not None:
+        saved = outline(_blank(header))
+    return (
+        None if saved is None else difference(saved, outline(model), ADAPTABLE if adaptable else ())
     )
-    return (model if target is None else model.to(target)).eval()
 
 
 def fill(
-    path: PathLike, model: nn.Module, state: Mapping[str, Tensor], tensorized: Any = None
+    path: PathLike, model: nn.Module, state: Mapping[str, Tensor], header: Header | None = None
 ) -> nn.Module:
-    """Load a state dict whole or not at all, by trying it on a copy first."""
-    for target in (copy.deepcopy(model), model):
+    """Load a state dict whole or not at all, by trying it on a copy first.
+
+    With the file's header, the model is checked against that, and takes its attachments.
+    """
+    for target in (copy_of(model), model):
         try:
-            for name, config in (tensorized or {}).items():
-                _tensorize_layer(target, name, config)
-            target.load_state_dict(state)
+            if header is not None:
+                _prepare(target, header)
+            _check_ties(target, state)
+            target.load_state_dict(attachments.in_own_names(target, state))
+            if header is not None:
+                _finish(target, header)
         except _BAD_CONTENT as error:
             raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
     return model
 
 
+def _prepare(model: nn.Module, header: Header) -> None:
+    """Change a model's structure as the saved one's was changed after it was built."""
+    for name, config in header.get("tensorized", {}).items():
+        _tensorize_layer(model, plain(name), config)
+    attachments.reparametrize(model, header.get("reparametrized", []))
+    if found := first_difference(header, model, adaptable=True):
+        raise ValueError(found)
+    modules = dict(named_modules(model))
+    for full in header.get("frozen", []):
+        path, _, name = plain(full).rpartition(".")
+        network = modules[path]
+        if isinstance(network, TensorNetwork) and name not in network._parameters:
+            (network.unpack if network.packed else network.pack)()
+
+
 def _tensorize_layer(model: nn.Module, name: str, config: dict[str, Any]) -> None:
-    layer = model.get_submodule(name)
-    if isinstance(layer, nn.Linear) and layer.weight.shape == (
-        config["out_features"],
-        config["in_features"],
-    ):
-        smallest = MPOLinear(**{**config, "rank": 1})  # type: ignore[arg-type]
-        model.set_submodule(name, smallest.to(layer.weight))
+    layer = dict(named_modules(model)).get(name)
+    sizes = config["out_features"], config["in_features"]
+    if isinstance(layer, nn.Linear) and layer.weight.shape == sizes:
+        smallest = MPOLinear(**{**config, "rank": 1}).to(layer.weight)  # type: ignore[arg-type]
+        attachments.take_hooks(smallest, layer)
+        model.set_submodule(name, smallest)
 
 
-def _rebuilt(path: PathLike, header: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
+def _check_ties(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    for names in attachments.ties(model):
+        tensors = [state[name] for name in names if name in state]
+        if not all(torch.equal(tensors[0], other) for other in tensors[1:]):
+            raise ValueError(f"{' and '.join(names)} are tied in the model, but differ in the file")
+
+
+def _finish(model: nn.Module, header: Header) -> None:
+    """Restore what a state dict does not hold."""
+    for names in header.get("tied", []):
+        attachments.tie(model, names)
+    frozen = set(map(plain, header["frozen"]))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if plain(name) in frozen:
+            parameter.requires_grad_(False)
+    known, blank = header.get("provenance", _NO_PROVENANCE), asdict(Provenance())
+    for name, module in named_modules(model):
+        facts = {key: known.get(name, {}).get(key, value) for key, value in blank.items()}
+        if facts != asdict(provenance_of(module)):
+            update_provenance(module, **facts)
+
+
+def _rebuilt(path: PathLike, header: Header, state: dict[str, Tensor]) -> nn.Module:
     if header.get("architecture") is None:
         raise CheckpointError(
             f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build "
             f"because it has {header.get('reason')}; build it, and call load(path, into=model)"
         )
     try:
-        # On the meta device the declared sizes cost nothing until the stored tensors confirm them.
-        model = _blank(header["architecture"])
+        model = _blank(header)
         model.load_state_dict(state, assign=True)
-        for name in header["frozen"]:
-            model.get_parameter(name).requires_grad_(False)
+        _finish(model, header)
     except _BAD_CONTENT as error:
         raise CheckpointError(f"{path} describes no valid model: {_one_line(error)}") from error
     return model

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from tnlib import embeddings, models, rpn
+from tnlib.checkpoint.attachments import uncompiled
 
 _TORCH_CLASSES = """
     AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU ConstantPad3d Conv1d Conv2d Dropout
@@ -34,6 +36,13 @@ def _classes() -> dict[str, type[nn.Module]]:
             ):
                 found[f"{package.__name__.removeprefix('tnlib.')}.{name}"] = kind
     return found
+
+
+def kept_arguments(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that are named like the arguments of a module's constructor."""
+    names = list(inspect.signature(type(module).__init__).parameters)[1:]
+    kept = {**vars(module), **module._modules}
+    return {name: kept[name] for name in names if name in kept and name not in ("device", "dtype")}
 
 
 def _arguments(module: nn.Module) -> dict[str, Any]:
@@ -72,13 +81,15 @@ def describe(module: nn.Module) -> Any:
             return [encode(item) for item in value]
         if isinstance(value, dict):
             return {"dict": {name: encode(item) for name, item in value.items()}}
-        if type(value) not in names:
-            raise Undescribable(f"a {type(value).__name__}")
+        value = uncompiled(value)
+        kind = type_before_parametrizations(value)
+        if kind not in names:
+            raise Undescribable(f"a {kind.__name__}")
         if value in seen:
             return {"same": seen[value]}
         arguments = {name: encode(item) for name, item in _arguments(value).items()}
         seen[value] = len(seen)
-        return {"class": names[type(value)], "arguments": arguments}
+        return {"class": names[kind], "arguments": arguments}
 
     return encode(module)
 

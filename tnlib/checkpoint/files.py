@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tnlib.errors import CheckpointError
 
-FORMAT_VERSION = 1
+_FORMATS = ("1", "2")
 PathLike = str | os.PathLike[str]
 
 
@@ -27,9 +27,19 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{total:08x}"
 
 
+def target_of(path: PathLike) -> Path:
+    """Return the file that writing to ``path`` creates or replaces, which is never a special one."""
+    target = Path(path).expanduser().resolve()
+    if target.is_dir() or os.path.basename(path) in ("", ".", ".."):
+        raise IsADirectoryError(f"{path} is a folder; name a file")
+    if Path(path).expanduser().exists() and not target.is_file():
+        raise FileExistsError(f"{path} is a pipe, socket or device; name a regular file")
+    return target
+
+
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Replace a file, so that whatever happens it holds either the old content or the new."""
-    target = Path(path).expanduser().resolve()
+    target = target_of(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
@@ -45,7 +55,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
 
 
 def write(path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """Write a file. Complex tensors are stored as real ones, with a last axis of 2."""
+    """Write a file in the header's format. Complex tensors are stored with a last axis of 2."""
     stored = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
@@ -56,7 +66,7 @@ def write(path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor])
         {**header, "complex": [name for name, t in tensors.items() if t.is_complex()]}
     )
     metadata = {
-        "tnlib_format": str(FORMAT_VERSION),
+        "tnlib_format": str(header.get("format", 1)),
         "header": text,
         "crc32": _checksum(text, stored),
     }
@@ -90,8 +100,8 @@ def read(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _check_version(path: PathLike, version: str | None) -> None:
     if version is None:
         raise CheckpointError(f"{path} is a safetensors file, but tnlib.save did not write it")
-    if version != str(FORMAT_VERSION):
+    if version not in _FORMATS:
         raise CheckpointError(
-            f"{path} has format {version[:20]}, and this tnlib reads format {FORMAT_VERSION}; "
-            "upgrade tnlib"
+            f"{path} has format {version[:20]}, and this tnlib reads formats up to "
+            f"{_FORMATS[-1]}; upgrade tnlib"
         )

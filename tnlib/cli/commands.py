@@ -125,7 +125,7 @@ def info(args: Namespace) -> None:
     header, tensors = files.read(args.file)
     kind = "checkpoint of fit" if "training" in header else "model"
     print(
-        f"{args.file}: {kind}, format {files.FORMAT_VERSION}, "
+        f"{args.file}: {kind}, format {header.get('format', 1)}, "
         f"{Path(args.file).expanduser().stat().st_size:,} bytes"
     )
     if header.get("architecture") is None:

@@ -117,7 +117,8 @@ def seen_by(model: nn.Module) -> Sketch:
     stored = provenance_of(model).seen or {}
     counts = {}
     if "counts" in stored:
-        table = np.frombuffer(zlib.decompress(base64.b64decode(stored["counts"])), "<u4")
+        packed = base64.b64decode(stored["counts"])
+        table = np.frombuffer(zlib.decompressobj().decompress(packed, 8 * _N_HASHES), "<u4")
         counts = dict(zip(*table.reshape(2, -1).tolist(), strict=True))
     return Sketch(counts, stored.get("n_samples", 0), stored.get("is_partial", False))
 

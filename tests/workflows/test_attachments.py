@@ -1,0 +1,224 @@
+"""Ties, hooks, masks, weight norms and compilation, through files and pruning."""
+
+import os
+import stat
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import tnlib as tn
+from tests.helpers import ROOT, assert_near, assert_unchanged, snapshot
+from tnlib import checkpoint
+from tnlib.checkpoint import attachments, files
+from tnlib.embeddings import Fourier, Poly
+from tnlib.models import MPS, MPSLayer
+from tnlib.provenance import provenance_of, update_provenance
+from tnlib.training.seen import seen_by
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+compiled = partial(torch.compile, backend="eager")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def layer(bond_dim=4, embedding=None, **options):
+    return MPSLayer(7, None, 4, bond_dim, embedding=embedding or Poly(2), std=0.2, **options)
+
+
+def network(activation=nn.Tanh):
+    return nn.Sequential(layer(), nn.Linear(4, 4), activation(), nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def triple(module, inputs, output):
+    return 3 * output
+
+
+class Squared(nn.Module):
+    def forward(self, weight):
+        return weight.square()
+
+
+def tie(model):
+    model[3].weight = model[1].weight
+    model[3].weight.requires_grad_(False)
+
+
+def wrap(model):
+    model[0], model[4] = compiled(model[0]), compiled(model[4])
+
+
+def hook_a_wrapper(model):
+    model[1] = compiled(model[1])
+    model[1].register_forward_hook(triple)
+
+
+HELD = {
+    "tie": tie,
+    "frozen": lambda model: model[0].requires_grad_(False),
+    "mask": lambda model: prune.l1_unstructured(model[1], "weight", 0.5),
+    "weight_norm": lambda model: parametrizations.weight_norm(model[1], dim=1),
+    "weight_norm_hook": lambda model: nn.utils.weight_norm(model[1], dim=None),
+    "compiled": wrap,
+}
+NOT_HELD = {
+    "hook": lambda model: model[4].register_forward_hook(triple),
+    "hook on a network": lambda model: model[0].register_forward_hook(triple),
+    "hook on a wrapper": hook_a_wrapper,
+    "pre-hook": lambda model: model[4].register_forward_pre_hook(lambda _, x: (x[0] + 1,)),
+    "own forward": lambda model: setattr(model[2], "forward", torch.sin),
+    "orthogonal": lambda model: parametrizations.orthogonal(model[1]),
+    "spectral_norm": lambda model: parametrizations.spectral_norm(model[1]),
+    "spectral_norm_hook": lambda model: nn.utils.spectral_norm(model[1]),
+    "own": lambda model: parametrize.register_parametrization(model[1], "weight", Squared()),
+}
+
+
+def changed(name):
+    model = network()
+    (HELD | NOT_HELD)[name](model)
+    return model.eval()
+
+
+def outputs(model):
+    with torch.compiler.set_stance("force_eager"):
+        return model(torch.linspace(0, 1, 30).view(5, 6))
+
+
+def assert_alike(model, original, tolerance=1e-6):
+    assert_near(outputs(model), outputs(original), tolerance)
+    assert attachments.ties(model) == attachments.ties(original)
+    assert attachments.reparametrizations(model) == attachments.reparametrizations(original)
+    for position in range(4):
+        flags = [[p.requires_grad for p in it[position].parameters()] for it in (model, original)]
+        assert flags[0] == flags[1]
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_a_file_holds_what_torch_itself_attaches(name, path):
+    model = changed(name)
+    tn.save(model, path)
+
+    for into in (None, network(), changed(name), compiled(network())):
+        loaded = attachments.uncompiled(tn.load(path, into=into))
+        assert torch.equal(loaded[1].weight, model[1].weight)
+        assert_alike(loaded, model)
+    assert files.read(path)[0]["format"] == (1 if name in ("frozen", "compiled") else 2)
+
+
+@pytest.mark.parametrize("name", NOT_HELD)
+def test_what_a_file_cannot_hold_must_be_given_again(name, path):
+    model, bare = changed(name), network()
+    tn.save(model, path)
+    before = snapshot(bare)
+
+    with pytest.raises(tn.CheckpointError, match="into="):
+        tn.load(path)
+    with pytest.raises(tn.CheckpointError, match=r"hook|parametrizations"):
+        tn.load(path, into=bare)
+    assert_unchanged(bare, before)
+    assert_alike(tn.load(path, into=changed(name)), model)
+
+
+def test_weights_that_differ_in_the_file_are_not_loaded_into_one_tensor(path):
+    tn.save(network(), path)
+    with pytest.raises(tn.CheckpointError, match=r"1\.weight and 3\.weight are tied"):
+        tn.load(path, into=changed("tie"))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_frozen_cores_load_into_the_other_packing(packed, path):
+    model = layer(packed=packed)
+    next(model.parameters()).requires_grad_(False)
+    tn.save(model, path)
+    loaded = tn.load(path, into=layer(packed=not packed))
+    assert [p.requires_grad for p in loaded.parameters()] == [
+        p.requires_grad for p in model.parameters()
+    ]
+
+
+class Scaled(nn.Linear):
+    def __init__(self, scale):
+        super().__init__(2, 2)
+        self.scale = scale
+
+
+def head(expansion):
+    return tn.rpn.RPNHead(3, 2, expansion)
+
+
+@pytest.mark.parametrize(
+    ("build", "saved", "other", "message"),
+    [
+        (partial(layer, 4), Poly(2), Fourier(3), "'embedding' is Poly in the file, but Fourier"),
+        (partial(layer, 4), tn.embeddings.unit, tn.embeddings.add_ones, "embedding=unit"),
+        (
+            partial(layer, 4),
+            lambda x: torch.stack([x, 1 - x], -1),
+            lambda x: torch.stack([1 - x, x], -1),
+            "embedding .* other values",
+        ),
+        (lambda it: layer(renormalize=it), False, True, "renormalize=False"),
+        (lambda it: MPS(3, 2, 2, in_features=it), [0, 1], [0, 2], "in_features"),
+        (network, nn.Tanh, nn.ReLU, "'2' is Tanh in the file, but ReLU"),
+        (nn.LeakyReLU, 0.1, 0.2, "negative_slope=0.1"),
+        (lambda it: nn.Sequential(*[nn.Tanh()] * it), 1, 2, "'1' is missing in the file"),
+        (Scaled, 2, 3, "scale=2 in the file, but 3"),
+        (lambda it: head(it()), tn.rpn.IdentityExpansion, tn.rpn.ReciprocalExpansion, "expansion"),
+    ],
+)
+def test_another_architecture_is_refused_by_name(build, saved, other, message, path):
+    tn.save(build(saved), path)
+    tn.load(path, into=build(saved))
+    with pytest.raises(tn.CheckpointError, match=message):
+        tn.load(path, into=build(other))
+
+
+def test_other_bonds_packing_and_dropout_load_but_count_as_a_difference(path):
+    model = nn.Sequential(layer(), nn.Dropout(0.1), nn.Linear(4, 2)).eval()
+    other = nn.Sequential(layer(9, packed=False), nn.Dropout(0.5), nn.LazyLinear(2))
+    tn.save(model, path)
+    header = files.read(path)[0]
+
+    assert checkpoint.first_difference(header, model) is None
+    assert "bond_dim" in checkpoint.first_difference(header, other)
+    assert_near(outputs(tn.load(path, into=other)), outputs(model), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "tests/files/format-1").glob("*.safetensors")), ids=lambda it: it.stem
+)
+def test_older_files_are_checked_against_their_architecture(file):
+    model = tn.load(file, into=tn.load(file))
+    assert seen_by(model).is_partial
+    with pytest.raises(tn.CheckpointError, match="but Identity in the model"):
+        tn.load(file, into=nn.Identity())
+
+
+def test_provenance_goes_with_the_weights(path):
+    model, stale = network(), network()
+    update_provenance(model, task="regression", seen={"n_samples": 3})
+    update_provenance(model[0], seen={"n_samples": 5})
+    update_provenance(stale[1], seen={"n_samples": 7})
+    tn.save(compiled(model), path)
+
+    for loaded in (tn.load(path), tn.load(path, into=stale)):
+        assert list(map(provenance_of, loaded.modules())) == list(
+            map(provenance_of, model.modules())
+        )
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_save_replaces_only_regular_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(tmp_path / "pipe")
+    for name, message in [("pipe", "pipe"), ("link", "pipe"), ("", "folder"), ("new/", "folder")]:
+        with pytest.raises(OSError, match=f"is a {message}"):
+            tn.save(nn.Linear(2, 2), f"{tmp_path}/{name}")
+    assert stat.S_ISFIFO((tmp_path / "pipe").stat().st_mode)
+    assert sorted(it.name for it in tmp_path.iterdir()) == ["link", "pipe"]
