@@ -24,6 +24,19 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return next(dtypes, torch.get_default_dtype())
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside ``torch.compile``, data parallelism, or a ``Sequential`` of one."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif type(model) is nn.Sequential and len(model) == 1:
+            model = model[0]
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Switch to training or eval mode, then give each submodule its own mode back."""

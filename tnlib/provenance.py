@@ -4,8 +4,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from tnlib.modules import unwrapped
 
 _KEY = "_tnlib_provenance"
+_HEAD_KEY = "_tnlib_is_head"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,17 +18,31 @@ class Provenance:
 
     Attributes:
         task: What the outputs mean, or None if nothing has settled that.
+        integers: For each input, how ``fit`` read its integers: as ``"pixels"``, as ``"values"``,
+            or None if it had none.
         seen: A sketch of the samples that the model was trained on, or None if they are unknown.
     """
 
     task: str | None = None
+    integers: list[str | None] | None = None
     seen: Any = None
 
 
 def provenance_of(model: nn.Module) -> Provenance:
-    return Provenance(**model.__dict__.get(_KEY, {}))
+    """Return the facts of the module inside any wrappers. A new last layer ends its task."""
+    model = unwrapped(model)
+    facts = Provenance(**model.__dict__.get(_KEY, {}))
+    return facts if _HEAD_KEY in _head(model).__dict__ else replace(facts, task=None)
 
 
 def update_provenance(model: nn.Module, **facts: Any) -> None:
     """Change some fields. They are stored as a dict, so a pickled module does not need tnlib."""
+    model = unwrapped(model)
     model.__dict__[_KEY] = asdict(replace(provenance_of(model), **facts))
+    _head(model).__dict__[_HEAD_KEY] = True
+
+
+def _head(model: nn.Module) -> nn.Module:
+    """Return the last layer that has parameters."""
+    layers = [child for child in model.children() if next(child.parameters(), None) is not None]
+    return _head(layers[-1]) if layers and not is_parametrized(model) else model

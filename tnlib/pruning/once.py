@@ -18,10 +18,11 @@ from tnlib.pruning.balancing import Balancing
 from tnlib.pruning.bonds import find_bonds
 from tnlib.sizes import positive
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation, measure
+from tnlib.training.inference import infer_task
 from tnlib.training.loop import HELD_OUT
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors, as_source
-from tnlib.training.tasks import Loss, Task, infer_task
+from tnlib.training.tasks import Loss, Task
 
 
 @dataclass(frozen=True, repr=False)

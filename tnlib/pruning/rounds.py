@@ -19,9 +19,10 @@ from tnlib.pruning.once import budget_of, prune, within
 from tnlib.sizes import positive
 from tnlib.training.evaluation import Evaluation, measure
 from tnlib.training.history import History
+from tnlib.training.inference import infer_task
 from tnlib.training.loop import HELD_OUT, fit, training_data
 from tnlib.training.processes import current_world
-from tnlib.training.tasks import Loss, infer_task
+from tnlib.training.tasks import Loss
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
 

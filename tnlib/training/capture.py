@@ -41,7 +41,7 @@ class Captured:
         if self.waits or not isinstance(x, Tensor):
             return self.gradients(x, y, weight)
         self.inputs = self.inputs or (torch.empty_like(x), torch.empty_like(y))
-        if x.shape != self.inputs[0].shape:
+        if (x.shape, y.shape) != tuple(fixed.shape for fixed in self.inputs):
             return self.gradients(x, y, weight)
         for fixed, given in zip(self.inputs, (x, y), strict=True):
             fixed.copy_(given)

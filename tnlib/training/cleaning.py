@@ -1,25 +1,42 @@
 """Converts data, as users pass it, into what a model takes."""
 
+import inspect
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tnlib.embeddings import Basis
-from tnlib.modules import device_of, dtype_of
+from tnlib.modules import device_of, dtype_of, unwrapped
+from tnlib.training.integers import IntegerReader, first_layer
 
-Inputs = Any  # A tensor, or a list with one for each site.
+Inputs = Any  # A tensor, a list or dict of them, or a tuple with one for each argument.
 Batch = tuple[Inputs, Tensor | None]
 
 
-def each(x: Inputs, function: Any) -> Any:
-    return [function(part) for part in x] if isinstance(x, list) else function(x)
+def call(model: Callable[..., Any], x: Inputs) -> Any:
+    return model(*x) if isinstance(x, tuple) else model(x)
+
+
+def parts(x: Inputs) -> list[Tensor]:
+    return [x] if isinstance(x, Tensor) else list(x.values() if isinstance(x, dict) else x)
+
+
+def like(x: Inputs, tensors: list[Tensor]) -> Inputs:
+    """Invert ``parts``: return the tensors, held as ``x`` holds its own."""
+    if isinstance(x, Tensor):
+        return tensors[0]
+    return dict(zip(x, tensors, strict=True)) if isinstance(x, dict) else type(x)(tensors)
+
+
+def each(x: Inputs, function: Callable[[Tensor], Tensor]) -> Inputs:
+    return function(x) if isinstance(x, Tensor) else like(x, [function(it) for it in parts(x)])
 
 
 def length(x: Inputs) -> int:
-    return len(x[0] if isinstance(x, list) else x)
+    return len(parts(x)[0])
 
 
 def select(batch: Batch, rows: Any) -> Batch:
@@ -51,37 +68,60 @@ class Cleaner:
 
     def __init__(self, model: nn.Module) -> None:
         self.dtype, self.device = dtype_of(model), device_of(model)
-        self.embedding = getattr(model, "embedding", None)
-        # Integers below this are categories, and not pixels.
-        self.n_categories = getattr(model, "n_categories", 0)
-        if isinstance(self.embedding, Basis):
-            self.n_categories = self.embedding.dim
-        if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()):
-            self.n_categories = math.inf
+        self.embedding = getattr(first_layer(model), "embedding", None)
+        self.integers = IntegerReader(model)
+        arguments = inspect.signature(unwrapped(model).forward).parameters.values()
+        named = [
+            it for it in arguments if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
+        ]
+        self.n_arguments = sum(it.default is it.empty for it in named)
 
-    def __call__(self, pair: Any) -> Batch:
-        x, y = _pair(pair)
-        is_ragged = isinstance(x, list | tuple) and len({np.shape(part)[1:] for part in x}) > 1
-        x = [self._inputs(part) for part in x] if is_ragged else self._inputs(x)
-        if y is None:
-            return x, None
-        y = as_tensor(y, "y")
-        if len(y) != length(x):
+    def __call__(self, data: Any, is_collated: bool = False) -> Batch:
+        """Convert ``(x, y)`` or ``x``. In a collated batch, a list is most likely several inputs."""
+        x, y = self._pair(data)
+        y = None if y is None else self._targets(as_tensor(y, "y"))
+        if isinstance(x, Mapping):
+            x = {name: as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
+        elif self.n_arguments > 1 and isinstance(x, list | tuple):
+            x = tuple(as_tensor(part, "x") for part in x)
+        elif _are_several(x, y, is_collated):
+            x = [as_tensor(part, "x") for part in x]
+        else:
+            x = as_tensor(x, "x")
+        x = like(x, [self._inputs(part, position) for position, part in enumerate(parts(x))])
+        if len(lengths := {len(part) for part in parts(x)}) != 1:
+            raise ValueError(f"the inputs must have one number of samples, got {sorted(lengths)}")
+        if y is not None and len(y) != length(x):
             raise ValueError(f"x has {length(x)} samples, but y has {len(y)}")
-        y = self._floats(y) if y.is_floating_point() or y.is_complex() else y.long()
-        _check_finite(y, "y")
         return x, y
 
-    def _floats(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype.to_complex() if tensor.is_complex() else self.dtype)
+    def _pair(self, data: Any) -> tuple[Any, Any]:
+        if not isinstance(data, list | tuple):
+            return data, None
+        if self.n_arguments > 1 and len(data) == self.n_arguments + 1:
+            return data[:-1], data[-1]
+        if len(data) not in (1, 2):
+            raise TypeError(
+                f"expected (x, y), ([x1, x2], y), or x alone as a tensor or array, got {len(data)} "
+                "items"
+            )
+        return data[0], data[1] if len(data) == 2 else None
 
-    def _inputs(self, values: Any) -> Tensor:
-        x = as_tensor(values, "x")
-        if x.dtype == torch.uint8 and x.numel() and int(x.max()) >= max(2, self.n_categories):
-            return self._floats(x).div_(255)
-        if self.n_categories and not (x.is_floating_point() or x.is_complex()):
-            return x.long()
-        x = self._floats(x)
+    def _targets(self, y: Tensor) -> Tensor:
+        if not (y.is_floating_point() or y.is_complex()):
+            return y if y.dtype == torch.bool else y.long()
+        dtype = torch.promote_types(self.dtype, torch.float32)  # Half precision rounds labels.
+        y = y.to(dtype.to_complex() if y.is_complex() else dtype)
+        _check_finite(y, "y")
+        return y
+
+    def _inputs(self, x: Tensor, position: int) -> Tensor:
+        if x.is_floating_point() or x.is_complex():
+            x = x.to(self.dtype.to_complex() if x.is_complex() else self.dtype)
+        else:
+            x = self.integers(x, position, self.dtype)
+            if not x.is_floating_point():
+                return x
         low, high = _check_finite(x, "x")
         domain = getattr(self.embedding, "domain", None)
         if domain and (low < domain[0] - 1e-6 or high > domain[1] + 1e-6):
@@ -92,12 +132,22 @@ class Cleaner:
         return x
 
 
-def _pair(data: Any) -> tuple[Any, Any]:
-    if not isinstance(data, list | tuple):
-        return data, None
-    if len(data) not in (1, 2):
-        raise TypeError(f"expected (x, y), or x alone as a tensor or array, got {len(data)} items")
-    return data[0], data[1] if len(data) == 2 else None
+def _are_several(x: Any, y: Tensor | None, is_collated: bool) -> bool:
+    """Return whether ``x`` lists a model's inputs, as opposed to the samples of one input."""
+    if not isinstance(x, list | tuple) or not all(getattr(part, "ndim", 0) for part in x) or not x:
+        return False
+    if len({part.shape[1:] for part in x}) > 1:
+        return True
+    if y is None or len(x) != len(y):
+        return is_collated if y is None else all(len(part) == len(y) for part in x)
+    if any(len(part) != len(y) for part in x):
+        return False
+    if not is_collated:
+        raise ValueError(
+            f"x lists {len(x)} arrays of {len(x)} rows, which may be samples or inputs; stack "
+            "samples into one tensor, or give several inputs through a Dataset"
+        )
+    return True
 
 
 def _check_finite(tensor: Tensor, name: str) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from tnlib.models.embedded import EmbeddedNetwork
-from tnlib.training.cleaning import Inputs
+from tnlib.training.cleaning import Inputs, parts
 
 _STARTUP_STEPS = 2
 
@@ -12,7 +12,7 @@ def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:
     """Return a sentence on what probably made the outputs at this step non-finite or zero."""
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         return "Some of the model's weights are NaN or infinite."
-    largest = max(float(part.abs().max()) for part in (x if isinstance(x, list) else [x]))
+    largest = max(float(part.abs().max()) for part in parts(x))
     if largest > 20:
         return f"The inputs reach {largest:.3g}; scale them to [0, 1]."
     if step >= _STARTUP_STEPS:

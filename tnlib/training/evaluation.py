@@ -12,11 +12,12 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
 from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
-from tnlib.training.cleaning import length
+from tnlib.training.cleaning import call, length
 from tnlib.training.diagnosis import likely_cause
+from tnlib.training.inference import infer_task
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, as_source
-from tnlib.training.tasks import Loss, Task, infer_task
+from tnlib.training.tasks import Loss, Task, TaskName
 
 BATCH_SIZE = 1024
 
@@ -78,9 +79,9 @@ def measure(
     """Evaluate, with the samples shared among the processes of ``world``."""
     tally = Tally(task, device_of(model))
     with torch.no_grad(), in_mode(model, False):
-        for batch in source.batches(batch_size):
+        for batch in source.batches(batch_size, check=task.check):
             (x, y), count = (batch, length(batch[0])) if source.is_sharded else world.share(batch)
-            output = model(x)
+            output = call(model, x)
             tally.add(task.loss(output, y), task.n_correct(output, y), count)
     return tally.result(world)
 
@@ -96,6 +97,7 @@ def evaluate(
     model: nn.Module,
     data: Any,
     *,
+    task: TaskName | None = None,
     loss: Loss | None = None,
     batch_size: int = BATCH_SIZE,
     device: DeviceLike = None,
@@ -105,14 +107,14 @@ def evaluate(
     Args:
         model: Any module.
         data: As for ``fit``.
+        task: As for ``fit``.
         loss: ``loss(output, y)``, a mean over the batch. By default, as for ``fit``.
         batch_size: Samples per call. A ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """
     model = on_device(model, device)
-    source = as_source(data, model)
-    task = infer_task(model, source, loss)
-    result = measure(model, source, task, World(), positive("batch_size", batch_size))
+    source = as_source(data, model, positive("batch_size", batch_size))
+    result = measure(model, source, infer_task(model, source, loss, task), World(), batch_size)
     if math.isnan(result.loss):
         raise TrainingError(f"the loss is NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}")
     return result

@@ -11,15 +11,17 @@ from torch import nn
 from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
+from tnlib.provenance import update_provenance
 from tnlib.sizes import positive
 from tnlib.training import resuming
 from tnlib.training.history import History
+from tnlib.training.inference import infer_task
 from tnlib.training.processes import current_world
 from tnlib.training.recipe import Schedule, default_batch_size, make_optimizer
 from tnlib.training.run import Run
-from tnlib.training.sources import Loader, Source, as_source, with_validation
+from tnlib.training.sources import Loader, Source, as_source, hold_out
 from tnlib.training.steps import Stepper
-from tnlib.training.tasks import Loss, infer_task
+from tnlib.training.tasks import Loss, TaskName
 
 HELD_OUT = 0.1
 
@@ -31,6 +33,7 @@ def fit(
     epochs: int = 10,
     batch_size: int | None = None,
     lr: float | None = None,
+    task: TaskName | None = None,
     loss: Loss | None = None,
     optimizer: Any = None,
     scheduler: Any = None,
@@ -46,7 +49,7 @@ def fit(
 ) -> History:
     """Train a model in place.
 
-    The default recipe is Adam at the rate that the model suggests, a one-cycle schedule, and
+    The default recipe is AdamW at the rate that the model suggests, a one-cycle schedule, and
     gradients clipped to norm 1. Under ``torchrun``, each batch is shared among the processes.
 
     Args:
@@ -56,6 +59,8 @@ def fit(
         epochs: Passes over the data.
         batch_size: Samples per step, over all processes. By default 128, or fewer on small data.
         lr: The peak learning rate.
+        task: ``"classification"`` or ``"regression"``. By default, what the model was last trained
+            for, or else what the targets show. It stays with the model.
         loss: ``loss(output, y)``, a mean over the batch. By default cross-entropy for labels, and
             squared error for targets of the outputs' shape.
         optimizer: An optimizer, or a function from parameters to one, such as ``torch.optim.SGD``.
@@ -91,15 +96,16 @@ def fit(
     saved = world.from_main(lambda: _saved_run(checkpoint, resume))
     if device is not None:
         model.to(usable(device))
-    source, held_out, batch_size = training_data(model, data, validation, batch_size)
+    whole = as_source(data, model, batch_size)
+    source, held_out, batch_size = training_data(model, whole, validation, batch_size)
     shape = {"epochs": epochs, "batch size": batch_size, "samples": source.n_samples}
     if saved is not None:
         if saved[1]["shape"] != shape:
             raise ValueError(f"{checkpoint} is from a run with {saved[1]['shape']}, not {shape}")
         fill(checkpoint or "", model, saved[0])
-    task = infer_task(model, source, loss)
+    settled = infer_task(model, whole, loss, task)
     if held_out is not None:
-        infer_task(model, held_out, loss)  # Fails now, and not after an epoch.
+        infer_task(model, held_out, loss, settled.name)  # Fails now, and not after an epoch.
     optimizer = make_optimizer(model, optimizer, lr)
     schedule = Schedule(scheduler, optimizer, epochs * source.n_batches(batch_size))
     if hasattr(model, "adapt_to"):
@@ -107,10 +113,12 @@ def fit(
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
-    stepper = Stepper(model, task, optimizer, max_grad_norm, world)
+    stepper = Stepper(model, settled, optimizer, max_grad_norm, world)
     run = Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed)
     if saved is not None:
         run.restore(saved[1])
+    if settled.name is not None:
+        update_provenance(model, task=settled.name)
     run.train(
         epochs, patience, progress, lambda: run.save(checkpoint, shape) if checkpoint else None
     )
@@ -121,12 +129,12 @@ def training_data(
     model: nn.Module, data: Any, validation: Any, batch_size: int | None
 ) -> tuple[Source, Source | None, int]:
     """Return the training samples, the validation samples, and the batch size."""
-    source = as_source(data, model)
+    source = as_source(data, model, batch_size)
     if isinstance(source, Loader):
         if batch_size not in (None, source.loader.batch_size or batch_size):
             raise ValueError("a DataLoader has its own batch size; leave batch_size out")
         batch_size = source.loader.batch_size
-    source, held_out = with_validation(source, validation, model)
+    source, held_out = hold_out(source, validation, batch_size)
     if batch_size is None:
         batch_size = default_batch_size(model, source.n_samples)
     return source, held_out, positive("batch_size", batch_size)

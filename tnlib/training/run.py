@@ -67,7 +67,7 @@ class Run:
     def _epoch(self, bar: Any) -> Evaluation:
         tally, world = Tally(self.stepper.task, device_of(self.model)), self.world
         seed = (self.seed * 1_000_003 + len(self.history)) % 2**62
-        for batch in self.source.batches(self.batch_size, seed):
+        for batch in self.source.batches(self.batch_size, seed, self.stepper.task.check):
             (x, y), count = batch, length(batch[0])
             weight = 1.0
             if world.size > 1 and not self.source.is_sharded:

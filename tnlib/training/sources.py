@@ -1,6 +1,6 @@
 """Yields batches from tensors, data sets and loaders."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -18,13 +18,20 @@ from torch.utils.data import (
     default_collate,
 )
 
-from tnlib.training.cleaning import Batch, Cleaner, each, length, select
+from tnlib.sizes import positive
+from tnlib.training.cleaning import Batch, Cleaner, each, length, like, parts, select
+from tnlib.training.randomness import generators_of, preserved
+
+Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
+_BATCH_SIZE = 128  # Of a stream or a data set, where nothing else gives one.
 
 
 class Source:
     """Samples that can be fetched by position."""
 
     is_sharded = False  # Whether each process already gets its own samples.
+    is_stream = False  # Whether its samples have no positions.
+    generators: Sequence[Any] = ()  # Its own random generators.
 
     def __init__(self, clean: Cleaner, n_samples: int) -> None:
         if not n_samples:
@@ -52,10 +59,26 @@ class Source:
             self.n_samples, generator=torch.Generator().manual_seed(seed), device="cpu"
         )
 
-    def batches(self, batch_size: int, seed: int | None = None) -> Iterator[Batch]:
+    def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
+        return map(self.fetch, self._order(seed).split(_batch_sizes(self.n_samples, batch_size)))
+
+    def batches(
+        self, batch_size: int, seed: int | None = None, check: Check | None = None
+    ) -> Iterator[Batch]:
         """Yield all samples on the model's device: in order, or shuffled by ``seed``."""
-        for rows in self._order(seed).split(_batch_sizes(self.n_samples, batch_size)):
-            yield self._on_device(self.fetch(rows))
+        for batch in self._read(batch_size, seed):
+            if check is not None:
+                check(batch[1])  # Before they move, so that it need not wait for the device.
+            yield self._on_device(batch)
+
+    def peek(self) -> Iterator[Batch]:
+        """Yield all samples where they lie, and leave the source's own generators as they were."""
+        with preserved(self.generators):
+            yield from self._read(_BATCH_SIZE, None)
+
+    def check(self, check: Check) -> None:
+        """Check the targets that are at hand: all if they are in memory, or else the first."""
+        check(next(self.peek())[1])
 
     def sample(self, count: int) -> Batch:
         """Return up to ``count`` samples, the same ones each time, spread over the data."""
@@ -83,12 +106,12 @@ class Tensors(Source):
 
     def __init__(self, clean: Cleaner, batch: Batch) -> None:
         super().__init__(clean, length(batch[0]))
-        parts = batch[0] if isinstance(batch[0], list) else [batch[0]]
         fits = clean.device.type != "cuda" or (
-            3 * sum(part.nbytes for part in parts) < torch.cuda.mem_get_info(clean.device)[0]
+            3 * sum(part.nbytes for part in parts(batch[0]))
+            < torch.cuda.mem_get_info(clean.device)[0]
         )
         self.all = self._on_device(batch) if fits else batch
-        self.home = clean.device if fits else parts[0].device
+        self.home = clean.device if fits else parts(batch[0])[0].device
 
     def _order(self, seed: int | None) -> Tensor:
         return super()._order(seed).to(self.home)
@@ -99,6 +122,19 @@ class Tensors(Source):
     def subset(self, rows: Tensor) -> Source:
         return Tensors(self.clean, self.fetch(rows))
 
+    def batches(
+        self, batch_size: int, seed: int | None = None, check: Check | None = None
+    ) -> Iterator[Batch]:
+        if check is not None:
+            self.check(check)  # All at once, so that a step pays nothing.
+        return super().batches(batch_size, seed)
+
+    def peek(self) -> Iterator[Batch]:
+        yield self.all
+
+    def check(self, check: Check) -> None:
+        check(self.all[1])
+
 
 class Items(Source):
     """A map-style ``Dataset``. It is read again in each epoch, so its random transforms work."""
@@ -106,21 +142,33 @@ class Items(Source):
     def __init__(self, clean: Cleaner, dataset: Any, collate: Any = default_collate) -> None:
         super().__init__(clean, len(dataset))
         self.dataset, self.collate = dataset, collate
+        self.generators = generators_of(*_layers(dataset))
 
     def fetch(self, rows: Tensor) -> Batch:
-        return self.clean(self.collate([self.dataset[row] for row in rows.tolist()]))
+        return self.clean(
+            self.collate([self.dataset[row] for row in rows.tolist()]), is_collated=True
+        )
 
     def subset(self, rows: Tensor) -> Source:
         return Items(self.clean, Subset(self.dataset, rows.tolist()), self.collate)
+
+
+def _layers(dataset: Any) -> list[Any]:
+    return [dataset, *_layers(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
 
 
 class Loader(Source):
     """A ``DataLoader``, which makes its own batches in its own order."""
 
     def __init__(self, clean: Cleaner, loader: DataLoader[Any]) -> None:
-        self.loader, self.is_sharded = loader, isinstance(loader.sampler, DistributedSampler)
-        if isinstance(loader.dataset, IterableDataset):  # Counting is the only way to know.
-            sizes = [length(clean(batch)[0]) for batch in loader]
+        self.clean, self.loader = clean, loader
+        outer = [loader.sampler, loader.batch_sampler]
+        self.samplers = [*outer, *(getattr(sampler, "sampler", None) for sampler in outer)]
+        self.is_sharded = any(isinstance(it, DistributedSampler) for it in self.samplers)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.generators = generators_of(loader, *self.samplers, *_layers(loader.dataset))
+        if self.is_stream or loader.batch_size is None:  # Counting is the only way to know.
+            sizes = [length(x) for x, _ in self.peek()]
             self.count, n_samples = len(sizes), sum(sizes)
         else:
             self.count, n_samples = len(loader), len(loader.sampler) if len(loader) else 0  # type: ignore[arg-type]
@@ -129,49 +177,93 @@ class Loader(Source):
     def n_batches(self, batch_size: int) -> int:
         return self.count
 
-    def batches(self, batch_size: int, seed: int | None = None) -> Iterator[Batch]:
-        if isinstance(self.loader.sampler, DistributedSampler) and seed is not None:
-            self.loader.sampler.set_epoch(seed)
+    def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
+        for sampler in self.samplers:
+            if isinstance(sampler, DistributedSampler):
+                sampler.set_epoch(seed or 0)
         # A loader draws its order at its first batch. All processes must draw the same one.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             rest = iter(self.loader)
             first = list(islice(rest, 1))
+        if not first and hasattr(self, "n_samples"):
+            raise ValueError("the stream can be read only once; its __iter__ must start it anew")
         for batch in chain(first, rest):
-            yield self._on_device(self.clean(batch))
+            yield self.clean(batch, is_collated=True)
 
     def sample(self, count: int) -> Batch:
-        found: list[Batch] = []
-        for batch in self.batches(count):
-            found.append(batch)
-            if sum(length(x) for x, _ in found) >= count:
+        """Batches that are padded to different lengths cannot be joined, so most of one length."""
+        by_shape: dict[Any, list[Batch]] = {}
+        for x, y in self.peek():
+            shapes = tuple(part.shape[1:] for part in (*parts(x), y) if part is not None)
+            by_shape.setdefault(shapes, []).append((x, y))
+            if sum(map(_n_rows, by_shape.values())) >= count:
                 break
-        return select(_joined(found), slice(count))
+        return self._on_device(select(_joined(max(by_shape.values(), key=_n_rows)), slice(count)))
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader
-        if isinstance(loader.dataset, IterableDataset) or not isinstance(
-            loader.sampler, RandomSampler | SequentialSampler
-        ):
+        is_plain = isinstance(loader.sampler, RandomSampler | SequentialSampler)
+        if not is_plain or self.is_sharded or loader.batch_sampler is None:
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
         return Items(self.clean, loader.dataset, loader.collate_fn).split(fraction)
 
 
+class Stream(Loader):
+    """An ``IterableDataset`` of single samples, which are batched as they come."""
+
+    def __init__(self, clean: Cleaner, stream: IterableDataset[Any], batch_size: int) -> None:
+        self.batch_size = batch_size
+        super().__init__(clean, DataLoader(stream, batch_size))
+
+    def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
+        held: list[Batch] = []
+        for batch in super()._read(batch_size, seed):
+            if held and (length(batch[0]) > 1 or self.batch_size == 1):  # As in _batch_sizes.
+                yield held.pop()
+            held.append(batch)
+        if held:
+            yield _joined(held)
+
+
+def _n_rows(batches: Sequence[Batch]) -> int:
+    return sum(length(x) for x, _ in batches)
+
+
 def _joined(batches: Sequence[Batch]) -> Batch:
     xs, ys = zip(*batches, strict=True)
-    x = list(map(torch.cat, zip(*xs, strict=True))) if isinstance(xs[0], list) else torch.cat(xs)
+    x = like(xs[0], [torch.cat(same) for same in zip(*map(parts, xs), strict=True)])
     return x, None if ys[0] is None else torch.cat(ys)
 
 
-def as_source(data: Any, model: nn.Module) -> Source:
-    """Wrap ``(x, y)`` or ``x`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``."""
+def as_source(data: Any, model: nn.Module, batch_size: int | None = None) -> Source:
+    """Wrap ``(x, y)`` or ``x`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``.
+
+    Only a stream needs its ``batch_size`` now.
+    """
     if isinstance(data, Source):
         return data
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    clean = Cleaner(model)
+    return _as_source(data, Cleaner(model), batch_size)
+
+
+def _as_source(data: Any, clean: Cleaner, batch_size: int | None) -> Source:
+    if isinstance(data, Source):
+        return data
+    source = _wrapped(
+        data, clean, positive("batch_size", _BATCH_SIZE if batch_size is None else batch_size)
+    )
+    for _ in source.peek():  # Whether uint8 is refused must not depend on the batches.
+        if not clean.integers.doubtful:
+            break
+    clean.integers.check()
+    return source
+
+
+def _wrapped(data: Any, clean: Cleaner, batch_size: int) -> Source:
     if isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size=128)
+        return Stream(clean, data, batch_size)
     if isinstance(data, DataLoader):
         return Loader(clean, data)
     if type(data) is TensorDataset:
@@ -186,9 +278,10 @@ def as_source(data: Any, model: nn.Module) -> Source:
     return Tensors(clean, clean(data))
 
 
-def with_validation(data: Any, validation: Any, model: nn.Module) -> tuple[Source, Source | None]:
+def hold_out(
+    source: Source, validation: Any, batch_size: int | None = None
+) -> tuple[Source, Source | None]:
     """Return the samples to train on, and those of ``validation``: data, or a share to hold out."""
-    source = as_source(data, model)
     if isinstance(validation, int | float):
         return source.split(validation)
-    return source, None if validation is None else as_source(validation, model)
+    return source, None if validation is None else _as_source(validation, source.clean, batch_size)

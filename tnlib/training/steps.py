@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from tnlib.errors import TrainingError
 from tnlib.modules import device_of
 from tnlib.training.capture import Captured, can_capture
-from tnlib.training.cleaning import Inputs
+from tnlib.training.cleaning import Inputs, call
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.processes import World
 from tnlib.training.tasks import Task
@@ -37,7 +37,7 @@ class Stepper:
         """Return the loss, the number of correct answers, the gradient's norm and the outputs."""
         for parameter in self.parameters:
             parameter.grad = None
-        output = self.forward(x)
+        output = call(self.forward, x)
         loss = self.task.loss(output, y)
         (loss if weight == 1 else loss * weight).backward()
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]

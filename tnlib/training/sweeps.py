@@ -12,15 +12,17 @@ from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
 from tnlib.models.convolutional import Convolutional
 from tnlib.planning.plan import readable_bytes
+from tnlib.provenance import update_provenance
 from tnlib.sizes import positive
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.evaluation import measure
 from tnlib.training.history import History
+from tnlib.training.inference import infer_task
 from tnlib.training.local_solver import minimize
 from tnlib.training.processes import World
-from tnlib.training.sources import with_validation
+from tnlib.training.sources import as_source, hold_out
 from tnlib.training.sweeper import start_sweeper
-from tnlib.training.tasks import Loss, infer_task
+from tnlib.training.tasks import Loss, TaskName
 
 _SMOOTHING = 0.1
 
@@ -55,6 +57,7 @@ def fit_sweeps(
     max_bond: int = 16,
     cutoff: float = 1e-3,
     steps: int = 2,
+    task: TaskName | None = None,
     loss: Loss | None = None,
     validation: Any = None,
     progress: bool = True,
@@ -71,6 +74,7 @@ def fit_sweeps(
         max_bond: The largest size of a bond.
         cutoff: Singular values below this share of the largest are dropped.
         steps: Conjugate-gradient steps for each pair.
+        task: As for ``fit``.
         loss: As for ``fit``, but labels are smoothed by default: logits that grow without bound
             do not survive truncation.
         validation: Data to measure after each sweep, or a share of ``data`` to hold out.
@@ -84,11 +88,13 @@ def fit_sweeps(
         positive(name, value)
     if not 0 <= cutoff < 1:
         raise ValueError(f"cutoff must be in [0, 1), got {cutoff}")
-    source, held_out = with_validation(data, validation, model)
+    whole = as_source(data, model)
+    source, held_out = hold_out(whole, validation)
     needed = source.n_samples * model.n_inputs * max_bond * model._like().element_size()
     if needed > model.memory_budget:
         raise MemoryError(model._over_budget(readable_bytes(needed)))
-    task, (x, y) = infer_task(model, source, loss), source.sample(source.n_samples)
+    settled, (x, y) = infer_task(model, whole, loss, task), source.sample(source.n_samples)
+    settled.check(y)
     model.adapt_to(x)
     shape = (-1, *[node.size("input") for node in model.out_env])
 
@@ -96,7 +102,11 @@ def fit_sweeps(
         if not block.isfinite().all():
             raise TrainingError(f"the outputs are NaN or infinite. {likely_cause(model, x)}")
         return minimize(
-            left, block, right, lambda outputs: task.loss(outputs.view(shape), y, _SMOOTHING), steps
+            left,
+            block,
+            right,
+            lambda outputs: settled.loss(outputs.view(shape), y, _SMOOTHING),
+            steps,
         )
 
     def keep(spectrum: Tensor) -> int:
@@ -123,8 +133,10 @@ def fit_sweeps(
                     sweeper.advance(solve, keep)
                     bar.update()
             model.set_flat_cores(sweeper.cores(solve, keep, bool(model.out_features)))
-            validated = None if held_out is None else measure(model, held_out, task, World())
-            history.add(measure(model, source, task, World()), validated)
+            if settled.name is not None:
+                update_provenance(model, task=settled.name)
+            validated = None if held_out is None else measure(model, held_out, settled, World())
+            history.add(measure(model, source, settled, World()), validated)
             history.seconds.append(time.perf_counter() - started)
             bar.set_postfix_str(history.latest())
     return history

@@ -1,18 +1,18 @@
-"""Works out from outputs and targets what is being learnt, and so the loss."""
+"""What a model's outputs mean: the loss and the accuracy that follow, and the targets that fit."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from tnlib.errors import ShapeError
-from tnlib.modules import in_mode
-from tnlib.training.sources import Source, Tensors
 
 Loss = Callable[..., Tensor]
+TaskName = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
@@ -20,91 +20,132 @@ class Task:
     """A kind of problem.
 
     Attributes:
-        kind: ``"classes"``, ``"one-hot"``, ``"binary"``, ``"regression"`` or ``"custom"``.
+        name: None if only the loss knows what the targets mean.
+        shape: That of one sample's outputs.
         custom: The loss, if the user or the model gave one.
+        reshapes: Whether targets of the outputs' size get their shape.
     """
 
-    kind: str
+    name: TaskName | None
+    shape: tuple[int, ...]
     custom: Loss | None = None
+    reshapes: bool = True
 
     @property
     def has_accuracy(self) -> bool:
-        return self.kind in ("classes", "one-hot", "binary")
+        return self.name == "classification"
 
-    def _labels(self, output: Tensor, y: Tensor) -> Tensor:
-        if self.kind == "one-hot":
-            return y.argmax(1)
-        labels = y.reshape(len(y)).long()
-        # On an accelerator this would wait for the device; data in memory was checked before.
-        if labels.is_cpu and self.kind == "classes" and self.custom is None:
-            _check_labels(y, output.shape[1])
-        return labels
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    def _are_labels(self, y: Tensor) -> bool:
+        """Return whether each sample has the number of a class, and not a value for each output."""
+        return self.has_accuracy and self.width > 1 and y.numel() == len(y)
+
+    def _labelled(self, y: Tensor) -> Tensor | None:
+        """Return which labels count, if the loss is one that can leave some out."""
+        ignored = getattr(self.custom, "ignore_index", None)
+        return None if ignored is None or not self._are_labels(y) else y != ignored
+
+    def check(self, y: Tensor | None) -> None:
+        """Raise unless a batch's targets suit the task."""
+        if problem := self.problem_with(y):
+            raise problem
+
+    def problem_with(self, y: Tensor | None) -> ValueError | None:
+        """Return the error that a batch's targets deserve, if any."""
+        if self.name is None:
+            return None
+        if y is None:
+            return ValueError("the data has no targets; pass (x, y), or a loss that needs none")
+        if not self.has_accuracy:  # Sizes are compared in the loss, as they may vary by batch.
+            return None
+        if y.is_complex() or y.numel() not in (len(y), len(y) * self.width):
+            return ShapeError(
+                f"to classify with {self.width} outputs, each sample needs a label or a one-hot "
+                f"row, but its targets have the shape {tuple(y.shape[1:])} and dtype {y.dtype}"
+            )
+        if self._are_labels(y):
+            labelled = self._labelled(y)
+            return _problem_with_labels(y if labelled is None else y[labelled], self.width)
+        rows = y.reshape(len(y), self.width)
+        if ((rows == 0) | (rows == 1)).all() and (self.width == 1 or (rows.sum(1) == 1).all()):
+            return None
+        needed = "0 or 1" if self.width == 1 else "labels or one-hot rows"
+        return ValueError(
+            f"the task is classification, so targets must be {needed}, but some are not; for "
+            "squared error, pass task='regression'"
+        )
+
+    def _targets(self, output: Tensor, y: Any) -> Any:
+        """Return targets as every loss gets them: int64 labels, or else shaped like the outputs."""
+        if y is None:
+            return None
+        if self._are_labels(y):
+            return y.reshape(len(y)).long()
+        if self.reshapes and y.numel() == output.numel():
+            y = y.reshape(output.shape)
+        if y.is_floating_point() or y.is_complex():
+            return y
+        are_values = self.name is not None or self.width == 1
+        return y.to(_widened(output.dtype).to_real() if are_values else torch.int64)
 
     def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
         """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
+        y = self._targets(output, y)
         if self.custom is not None:
-            return self.custom(output, self._labels(output, y) if self.kind == "classes" else y)
-        if self.kind == "regression":
-            error = output - y.reshape(output.shape)
+            if y is not None and y.is_floating_point():
+                output = output.to(_widened(output.dtype))
+            return self.custom(output, y)
+        output = output.to(_widened(output.dtype))
+        if not self.has_accuracy:
+            error = output - _alike(y, output)
             return (error.abs() if error.is_complex() else error).square().mean()
-        if self.kind == "binary":
-            logits = output.real.reshape(len(y))
-            targets = y.reshape(len(y)) * (1 - smoothing) + smoothing / 2
-            return functional.binary_cross_entropy_with_logits(logits, targets.to(logits))
-        return functional.cross_entropy(
-            output.real, self._labels(output, y), label_smoothing=smoothing
-        )
+        if self.width == 1:
+            targets = y * (1 - smoothing) + smoothing / 2
+            return functional.binary_cross_entropy_with_logits(output.real, targets.to(output.real))
+        labels = y if y.ndim == 1 else y.argmax(1)
+        return functional.cross_entropy(output.real, labels, label_smoothing=smoothing)
 
     def n_correct(self, output: Tensor, y: Any) -> Tensor:
         output = output.detach().real
         if not self.has_accuracy:
             return output.new_zeros((), dtype=torch.int64)
-        guesses = output.reshape(len(y)) > 0 if self.kind == "binary" else output.argmax(1)
-        return (guesses == (y.argmax(1) if self.kind == "one-hot" else y.reshape(len(y)))).sum()
+        if self.width == 1:
+            return ((output.reshape(len(y)) > 0) == y.reshape(len(y))).sum()
+        if not self._are_labels(y):
+            return (output.argmax(1) == y.reshape(output.shape).to(output).argmax(1)).sum()
+        correct, labelled = output.argmax(1) == y.reshape(len(y)), self._labelled(y)
+        return (correct if labelled is None else correct & labelled.reshape(len(y))).sum()
+
+    def n_ignored(self, y: Any) -> Tensor | int:
+        """Return how many samples have the label that the loss ignores."""
+        labelled = self._labelled(y)
+        return 0 if labelled is None else (~labelled).sum()
 
 
-def _check_labels(y: Tensor, n_classes: int) -> None:
-    low, high = map(float, y.aminmax())
-    if low < 0 or high >= n_classes or (y.is_floating_point() and (y != y.round()).any()):
-        raise ValueError(
-            f"the model has {n_classes} outputs, so labels must be integers from 0 to "
-            f"{n_classes - 1}, but they run from {low:g} to {high:g}; number the classes with "
-            "numpy.unique(y, return_inverse=True), or change the number of outputs"
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    """Half precision would round the targets, and the sum over a batch."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def _alike(y: Tensor, output: Tensor) -> Tensor:
+    if y.shape != output.shape:
+        raise ShapeError(
+            f"each sample has outputs of shape {tuple(output.shape[1:])} and targets of "
+            f"{tuple(y.shape[1:])}, and the task is regression; make them match, or pass a loss "
+            "or task='classification'"
         )
+    return y
 
 
-def infer_task(model: nn.Module, source: Source, loss: Loss | None) -> Task:
-    """Look at a few outputs and at the targets.
-
-    One label per sample for several outputs is classification, and so are one-hot rows. Integers
-    0 and 1 for one output are binary classification. Targets of the outputs' shape are regression.
-    """
-    x, y = source.sample(2)
-    with torch.no_grad(), in_mode(model, False):
-        output = model(x)
-    if not isinstance(output, Tensor):
-        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
-    if loss is None and hasattr(model, "suggested_loss"):
-        return Task("custom", model.suggested_loss)  # type: ignore[arg-type]
-    if y is None:
-        if loss is None:
-            raise ValueError("the data has no targets; pass (x, y), or a loss that needs none")
-        return Task("custom", loss)
-    width, same_size = output[0].numel(), y.numel() == output.numel()
-    y = source.all[1] if isinstance(source, Tensors) else source.sample(256)[1]
-    assert y is not None
-    is_bits = not y.is_complex() and bool(((y == 0) | (y == 1)).all())
-    if output.ndim == 2 and width > 1 and y[0].numel() == 1:
-        if loss is None:
-            _check_labels(y, width)
-        elif y.is_floating_point() and (y != y.round()).any():
-            return Task("custom", loss)
-        return Task("classes", loss)
-    if same_size and width == 1 and is_bits and not y.is_floating_point() and loss is None:
-        return Task("binary")
-    if same_size and output.ndim == y.ndim == 2 and width > 1 and is_bits and (y.sum(1) == 1).all():
-        return Task("one-hot", loss)
-    if loss is None and not same_size:
-        shapes = f"outputs of shape {tuple(output.shape[1:])} and targets of {tuple(y.shape[1:])}"
-        raise ShapeError(f"each sample has {shapes}; make them match, or pass a loss")
-    return Task("regression" if loss is None else "custom", loss)
+def _problem_with_labels(y: Tensor, n_classes: int) -> ValueError | None:
+    low, high = map(float, y.aminmax()) if y.numel() else (0, 0)
+    if low >= 0 and high < n_classes and not (y.is_floating_point() and (y != y.round()).any()):
+        return None
+    return ValueError(
+        f"the model has {n_classes} outputs, so labels must be integers from 0 to "
+        f"{n_classes - 1}, but they run from {low:g} to {high:g}; number the classes with "
+        "numpy.unique(y, return_inverse=True), or change the number of outputs"
+    )

@@ -1,0 +1,114 @@
+"""Settles the task, once for a whole data set."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tnlib.errors import ShapeError
+from tnlib.modules import in_mode, unwrapped
+from tnlib.provenance import provenance_of
+from tnlib.training.cleaning import call
+from tnlib.training.sources import Source
+from tnlib.training.tasks import Loss, Task, TaskName
+
+_OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
+_OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
+_OF_VALUES = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+)
+
+
+def infer_task(
+    model: nn.Module, source: Source, loss: Loss | None, task: TaskName | None = None
+) -> Task:
+    """Return the task that is given, or else the model's, or else the one that the targets show.
+
+    Targets in memory are checked now. ``Source.batches`` checks the others as they come.
+    """
+    if task is not None and task not in get_args(TaskName):
+        raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
+    x, y = source.sample(2)
+    with torch.no_grad(), in_mode(model, False):
+        output = call(model, x)
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
+    shape, suggested = tuple(output.shape[1:]), getattr(unwrapped(model), "suggested_loss", None)
+    if loss is None and task is None and suggested is not None:
+        return Task(None, shape, suggested, reshapes=False)
+    found = Task(task, shape, loss)
+    if y is None:
+        found = found if loss else replace(found, name="regression")  # Which needs targets.
+    elif task is None:
+        settled: Any = provenance_of(model).task
+        name = _with_own_loss(found, source, y, settled) if loss else settled
+        found = replace(found, name=name if loss else name or _shown(found, source, y))
+    if found.has_accuracy and found.width > 1 and len(shape) > 1:
+        raise ShapeError(f"to classify, a sample needs a row of outputs, got the shape {shape}")
+    source.check(found.check)
+    if loss is None:
+        found.loss(output, y)  # Fails now if the shapes differ.
+    elif y is not None and y.numel() == output.numel() and y.shape != output.shape:
+        found = replace(found, reshapes=not _reshapes_itself(loss, output, y))
+    return found
+
+
+def _are_all_classes(task: Task, source: Source) -> bool:
+    """Return whether every target of a data set is a label or a one-hot row."""
+    classifying = replace(task, name="classification")
+    is_row = task.width == 1 or len(task.shape) == 1
+    return is_row and not any(classifying.problem_with(y) for _, y in source.peek())
+
+
+def _shown(task: Task, source: Source, y: Tensor) -> TaskName:
+    """Return the task of targets under the default loss. ``y`` is a few of them."""
+    if task.width == 1 and y.is_floating_point():
+        return "regression"
+    is_one_each = y.numel() == len(y)
+    if is_one_each and (y.dtype == torch.bool or task.width > 1) and len(task.shape) <= 1:
+        return "classification"
+    return "classification" if _are_all_classes(task, source) else "regression"
+
+
+def _with_own_loss(task: Task, source: Source, y: Tensor, settled: Any) -> TaskName | None:
+    """A loss may give targets any meaning, so name a task only where it is plain."""
+
+    def is_among(losses: tuple[Any, ...]) -> bool:
+        return any(task.custom is it or type(task.custom) is it for it in losses)
+
+    is_one_each = y.numel() == len(y)
+    if task.width > 1 and is_one_each and len(task.shape) == 1 and is_among(_OF_LABELS[:2]):
+        return "classification"
+    if settled == "regression" and not is_among(_OF_LABELS + _OF_BITS):
+        return "regression"
+    # One output might as well be a probability as a logit.
+    may_classify = task.width > 1 or settled or is_among(_OF_BITS)
+    if may_classify and _are_all_classes(task, source):
+        return "classification"
+    if is_among(_OF_VALUES):
+        return "regression"
+    are_counts = task.width == 1 and is_one_each and not y.is_floating_point()
+    return "regression" if are_counts and not _are_all_classes(task, source) else None
+
+
+def _reshapes_itself(loss: Loss, output: Tensor, y: Tensor) -> bool:
+    """Return whether a loss, such as one that squeezes its outputs, needs targets as they are."""
+    like = {"dtype": torch.promote_types(output.real.dtype, torch.float32), "device": output.device}
+    outputs = torch.tensor([0.25, 0.75], **like).repeat_interleave(output[0].numel())  # type: ignore[arg-type]
+    outputs = outputs.view(2, *output.shape[1:])
+
+    def pairs_samples(shape: tuple[int, ...]) -> bool:
+        # Broadcasting meets every output with every target, so their order would not matter.
+        targets = outputs.round().view(2, *shape)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return not torch.allclose(loss(outputs, targets), loss(outputs, targets.flip(0)))
+        except (ValueError, RuntimeError):  # How torch's losses refuse a shape.
+            return False
+
+    return not pairs_samples(output.shape[1:]) and pairs_samples(y.shape[1:])
