@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from tnlib.modules import unwrapped
 
 _KEY = "_tnlib_provenance"
-_HEAD_KEY = "_tnlib_is_head"
+_HEAD_KEY = "_tnlib_task"  # On the last layer, the task that it was trained for.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +32,17 @@ def provenance_of(model: nn.Module) -> Provenance:
     """Return the facts of the module inside any wrappers. A new last layer ends its task."""
     model = unwrapped(model)
     facts = Provenance(**model.__dict__.get(_KEY, {}))
-    return facts if _HEAD_KEY in _head(model).__dict__ else replace(facts, task=None)
+    return (
+        facts if _head(model).__dict__.get(_HEAD_KEY) == facts.task else replace(facts, task=None)
+    )
 
 
 def update_provenance(model: nn.Module, **facts: Any) -> None:
     """Change some fields. They are stored as a dict, so a pickled module does not need tnlib."""
     model = unwrapped(model)
     model.__dict__[_KEY] = asdict(replace(provenance_of(model), **facts))
-    _head(model).__dict__[_HEAD_KEY] = True
+    if facts.get("task") is not None:
+        _head(model).__dict__[_HEAD_KEY] = facts["task"]
 
 
 def _head(model: nn.Module) -> nn.Module:
