@@ -68,6 +68,21 @@ def reference(layout, x, weights):
     return torch.cat(products, 1)
 
 
+class portable_backend:
+    """The portable path behind the interface of the other back ends."""
+
+    @staticmethod
+    def forward(reports, layout, x, weights, keep):
+        return *portable.products(reports, layout, x, weights), None
+
+    @staticmethod
+    def backward(layout, x, weights, saved, grad_ends, needs_x, needs_weights):
+        def ends(x, *weights):
+            return portable.products([], layout, x, weights)[0]
+
+        return torch.func.vjp(ends, x, *weights)[1](grad_ends)
+
+
 def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     layout = random_layout(np.random.default_rng(seed), **limits)
     torch.manual_seed(seed)
@@ -77,13 +92,14 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
         for shape in shapes
     ]
     x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
-    ends, exponents, saved = backend.forward(layout, x, weights, True)
+    ends, exponents, saved = backend.forward(reports := [], layout, x, weights, True)
+    assert {bool(report.in_range) for report in reports} == {True}
     widths = torch.tensor([arm.width for arm in layout.arms for _ in range(arm.rows)])
     scales = exponents.cpu().double().exp2().repeat_interleave(widths, 1)
     expected = reference(layout, exact[0], exact[1:]) / scales
     tolerance = 1e-9 if torch.finfo(dtype).bits == 64 else 2e-3
     assert_near(ends, expected, tolerance)
-    assert torch.equal(backend.forward(layout, x, weights, False)[0], ends)
+    assert torch.equal(backend.forward([], layout, x, weights, False)[0], ends)
     probe = torch.randn_like(ends)
     grads = backend.backward(layout, x, weights, saved, probe, True, True)
     wanted = torch.autograd.grad(expected, exact, probe.to(expected), materialize_grads=True)
@@ -113,7 +129,7 @@ def test_any_number_of_threads_gives_the_same_result(seed, threads):
 
 @given(SEEDS, BATCHES, st.sampled_from([torch.float32, torch.complex128]), st.booleans())
 def test_the_portable_path_matches_the_reference(seed, batch, dtype, rings):
-    check_backend(portable, seed, batch, dtype, rings=rings)
+    check_backend(portable_backend, seed, batch, dtype, rings=rings)
 
 
 @pytest.mark.parametrize("backend", [cpu, portable])
@@ -127,7 +143,7 @@ def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
     ).requires_grad_()
     x = torch.tensor([2.0**40] * 100 + [2.0**-40] * 100).repeat(batch, 1)
     x[1], x[2, 150] = x[1].flip(0), 0
-    mantissa, exponent = chain.sweep(layout, 1, x, weights)
+    mantissa, exponent = chain.sweep([], layout, 1, x, weights)
     result = mantissa * exponent.clamp(max=100).exp2()[:, None]
     assert result[:3].tolist() == [[1, -3], [1, -3], [0, 0]]
     assert torch.autograd.grad(result[:2].sum(), weights)[0][-2:].tolist() == [2, 2]

@@ -121,7 +121,7 @@ def fill(m: int, lanes: int, target: Matrix, value: float) -> None:
 def two_powers(exponent: float, like: Array) -> tuple[float, float]:
     """Return two finite factors of ``2**exponent``, which can be out of range while a result is not."""
     limit, whole = 126 if like.itemsize == 4 else 1022, int64(exponent)
-    first, second = max(-1023, min(whole // 2, limit)), max(-1023, min(whole - whole // 2, limit))
+    first, second = max(-limit, min(whole // 2, limit)), max(-1023, min(whole - whole // 2, limit))
     return np.int64((first + 1023) << 52).view(np.float64), np.int64((second + 1023) << 52).view(
         np.float64
     )

@@ -1,11 +1,17 @@
 """Whether torch is transforming the running code, so that tensors are more than their memory."""
 
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
+with torch.inference_mode(False):
+    _EAGER = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
 
 def transforming() -> bool:
@@ -31,6 +37,47 @@ def can_inspect(tensor: Tensor) -> bool:
         and not transforming()
         and is_plain(tensor)
     )
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Return whether a CUDA graph is being captured, or tried out with waiting forbidden."""
+    cuda = torch.cuda
+    return (
+        tensor.is_cuda
+        and cuda.is_initialized()
+        and bool(cuda.is_current_stream_capturing() or cuda.get_sync_debug_mode())
+    )
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Return whether ``peak`` can read the tensor, if need be by waiting for its device."""
+    return not torch.compiler.is_compiling() and is_plain(tensor) and not is_capturing(tensor)
+
+
+class _Peak(torch.autograd.Function):
+    """The largest entry. Under ``vmap`` it is that of all samples, so Python may branch on it."""
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor.amax() if tensor.numel() else torch.tensor(-math.inf, device="cpu")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, tensor: Tensor) -> tuple[Tensor, None]:
+        return _Peak.apply(tensor), None
+
+
+def peak(tensor: Tensor) -> float:
+    """Return the largest entry of a tensor without a gradient, also inside ``torch.func``."""
+    return float((_Peak.apply if transforming() else _Peak.forward)(tensor))
+
+
+def as_in_eager_code() -> AbstractContextManager[Any]:
+    """Inside a custom operator, switch autograd and lazy conjugation on again."""
+    return torch._C._ForceDispatchKeyGuard(*_EAGER)
 
 
 def cacheable(array: np.ndarray, device: torch.device) -> Tensor:

@@ -39,11 +39,16 @@ def _total(placements: tuple[Axes, ...], exponents: tuple[Tensor, ...], rank: in
     return sum(parts[1:], parts[0])
 
 
+def half_power(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
+    """Return the root of ``2**sum(exponents)``, which can be out of range while a result is not."""
+    exponent = _total(placements, exponents, mantissa.ndim)
+    limit = _exponent_limit(exponent.dtype)
+    return (exponent * 0.5).clamp(-limit, limit).exp2()
+
+
 def rescale(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
     """Return ``mantissa * 2**sum(exponents)``."""
-    exponent = _total(placements, exponents, mantissa.ndim)
-    # Two finite factors: a power of two can be out of range while the result is not.
-    half = (exponent * 0.5).clamp(max=_exponent_limit(exponent.dtype)).exp2()
+    half = half_power(placements, mantissa, *exponents)
     return (mantissa * half * half).to(mantissa.dtype)
 
 

@@ -155,9 +155,54 @@ def _max_abs(builder: Any, largest: Any, value: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", size, largest), size, largest)
 
 
+def _min_abs(builder: Any, least: Any, value: Any) -> Any:
+    size = call_llvm(builder, "fabs", value)
+    return builder.select(builder.fcmp_ordered("<", size, least), size, least)
+
+
+def _bits(builder: Any, value: Any) -> Any:
+    count = value.type.count
+    return builder.bitcast(value, ir.VectorType(ir.IntType(VECTOR_BYTES * 8 // count), count))
+
+
+def _min_nonzero(builder: Any, smallest: Any, value: Any) -> Any:
+    """The bits before those of zero are a NaN, which loses every comparison."""
+    bits = _bits(builder, call_llvm(builder, "fabs", value))
+    before = builder.bitcast(builder.sub(bits, bits.type([1] * bits.type.count)), value.type)
+    return builder.select(builder.fcmp_ordered("<", before, smallest), before, smallest)
+
+
+def _max_abs_or_nan(builder: Any, largest: Any, value: Any) -> Any:
+    size = call_llvm(builder, "fabs", value)
+    is_larger = builder.icmp_signed(">", _bits(builder, size), _bits(builder, largest))
+    return builder.select(is_larger, size, largest)
+
+
 add = _lanewise(lambda builder, a, b: builder.fadd(a, b))
 multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b))
 max_abs = _lanewise(_max_abs)
+max_abs_or_nan = _lanewise(_max_abs_or_nan)
+min_abs = _lanewise(_min_abs)
+min_nonzero = _lanewise(_min_nonzero)
+
+
+@intrinsic
+def any_below(_: Any, a: Any, b: Any) -> Any:
+    """Return whether ``a < b`` in any lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        mask = ir.IntType(values[0].type.count)
+        flags = builder.bitcast(builder.fcmp_ordered("<", *values), mask)
+        return builder.icmp_unsigned("!=", flags, mask(0))
+
+    return types.boolean(a, b), generate
+
+
+@intrinsic
+def lane_of(_: Any, vector: Any, lane: Any) -> Any:
+    """Return one entry of a vector."""
+    signature = vector.dtype(vector, types.intp)
+    return signature, lambda context, builder, _, values: builder.extract_element(*values)
 
 
 @intrinsic

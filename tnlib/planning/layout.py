@@ -1,8 +1,6 @@
 """Where the cores and features of a chain lie in flat storage."""
 
-import json
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 NO_FEATURE = -1
@@ -84,7 +82,6 @@ class ChainLayout:
         n_columns: Width of the feature matrix.
         spares: Other pieces of the weights to hand on.
         widest: The largest bond.
-        text: The same as JSON, because a torch operator cannot take an object.
     """
 
     arms: tuple[Arm, ...]
@@ -92,11 +89,8 @@ class ChainLayout:
     n_columns: int
     spares: tuple[Spare, ...] = ()
     widest: int = field(init=False)
-    text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        fields = [self.arms, self.sizes, self.n_columns, self.spares]
-        object.__setattr__(self, "text", json.dumps(fields))
         bonds = (max(site.n_in, site.n_out) for arm in self.arms for site in arm.sites)
         object.__setattr__(self, "widest", max(bonds))
 
@@ -108,15 +102,3 @@ class ChainLayout:
     @property
     def n_rows(self) -> int:
         return sum([arm.rows for arm in self.arms])
-
-
-@lru_cache(maxsize=64)
-def parse_layout(text: str) -> ChainLayout:
-    """Invert ``ChainLayout.text``."""
-    arms, sizes, n_columns, spares = json.loads(text)
-    return ChainLayout(
-        tuple(Arm(tuple(Site(*site) for site in sites), mirrored) for sites, mirrored in arms),
-        tuple(sizes),
-        n_columns,
-        tuple(Spare(weight, offset, tuple(shape)) for weight, offset, shape in spares),
-    )

@@ -15,13 +15,13 @@ from tnlib.planning.program import Program, Step
 from tnlib.planning.sweeps import Job, Pieces, Sweep
 
 
-def lower(program: Program) -> Program:
+def lower(program: Program, *, fuse_chains: bool = True) -> Program:
     """Return an equal program, in which chains are fused and contractions are pairwise."""
-    return _Lowering(program).run()
+    return _Lowering(program, fuse_chains).run()
 
 
 class _Lowering:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, fuse_chains: bool) -> None:
         self.program, self.builder = program, Builder()
         self.moved = self.builder.adopt_inputs(program)
         # The exponents that a value still lacks. Their labels are axes of that value.
@@ -30,7 +30,7 @@ class _Lowering:
         self.jobs = {
             value: [Job(diagram, run) for run in find_runs(diagram, self._shapes(diagram))]
             for value, diagram in self.diagrams.items()
-            if diagram is not None
+            if diagram is not None and fuse_chains
         }
         self.swept: dict[int, tuple[Term, Term]] = {}
 
@@ -91,7 +91,7 @@ class _Lowering:
         self.moved.update(spares)
 
     def _contract(self, result: int, diagram: Diagram) -> None:
-        jobs, waiting = self.jobs[result], defaultdict(list)
+        jobs, waiting = self.jobs.get(result, []), defaultdict(list)
         for job in jobs:
             if id(job) not in self.swept:
                 waiting[job.run.batch].append(job)

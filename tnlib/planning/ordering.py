@@ -12,7 +12,7 @@ from tnlib.planning.shapes import FLOPS_PER_ELEMENT, label_sizes
 
 Merges = Sequence[tuple[int, int]]
 
-_RESCALE_EVERY = 8  # Consecutive products after which a value's exponent is split off.
+_MOST_FACTORS = 8  # A product of more has its exponent split off, and then counts as one.
 _MOST_IDLE_BONDS = 6  # A tensor can have 16 axes on some devices.
 
 
@@ -37,18 +37,18 @@ def contract(
     candidates = ([] if recorded is None else [recorded]) + [_searched(inputs, output, sizes)]
     merges = min(candidates, key=lambda merges: _cost(inputs, output, sizes, merges))
 
-    live, depths, exponents = dict(enumerate(terms)), [0] * len(terms), []
+    live, n_factors, exponents = dict(enumerate(terms)), [1] * len(terms), []
     for i, j, labels in _walk(inputs, output, merges):
         a, b = live[i], live.pop(j)
         labels = output if len(live) == 1 else labels
         value = builder.einsum([a.value, b.value], [a.labels, b.labels], labels)
-        depths[i] = max(depths[i], depths[j]) + 1
-        if depths[i] == _RESCALE_EVERY:
+        n_factors[i] += n_factors[j]
+        if n_factors[i] > _MOST_FACTORS:
             kept = tuple(k for k in labels if isinstance(sizes[k], Batch) and k in output)
             axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
             value, exponent = builder.emit("normalize", [value], axes)
             exponents.append(Term(exponent, kept))
-            depths[i] = 0
+            n_factors[i] = 1
         live[i] = Term(value, labels)
     (last,) = live.values()
     return builder.einsum([last.value], [last.labels], output), exponents

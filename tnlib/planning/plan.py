@@ -1,9 +1,11 @@
 """Plans: lowered programs, ready to run and to print."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from opt_einsum import get_symbol
 
@@ -13,11 +15,16 @@ from tnlib.planning.lowering import lower
 from tnlib.planning.pairs import recipe_for, weighing_for
 from tnlib.planning.program import Batch, Program, Shape, Step, numel
 from tnlib.planning.shapes import flops, temporaries
+from tnlib.planning.signatures import Signature, signature_of
 from tnlib.planning.stacks import stack_like_steps, unroll_stacks
 from tnlib.planning.tails import Tail, find_tail
+from tnlib.planning.watching import Watch, choose_watch
 
 _MOST_LINES = 40
 _MOST_WEIGHED = 16  # Up to this length, broadcasting beats a batch of matrix-vector products.
+
+PLANS: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()
+_keys = count()
 
 
 class Call(NamedTuple):
@@ -41,6 +48,10 @@ class Plan:
         tail_calls: Those steps, for when they do not.
         largest_fixed: Elements of the largest temporary that has no batch axis.
         largest_per_sample: Elements per sample of the largest temporary that has one.
+        watch: The values whose magnitudes a run measures.
+        recorded: The program before it was lowered.
+        signature: The result's shape, unless it depends on values or chance.
+        key: The plan's number in ``PLANS``, since a torch operator cannot take an object.
     """
 
     program: Program
@@ -49,6 +60,13 @@ class Plan:
     tail_calls: tuple[Call, ...]
     largest_fixed: int
     largest_per_sample: int
+    watch: Watch
+    recorded: Program
+    signature: Signature | None
+    key: int = field(default_factory=_keys.__next__)
+
+    def __post_init__(self) -> None:
+        PLANS[self.key] = self
 
     def explain(self, batch: int, itemsize: int) -> str:
         """Return a table of the steps, with their arithmetic and the largest temporary."""
@@ -113,7 +131,8 @@ def make_plan(recorded: Program) -> Plan:
         program = lower(recorded)
     program = fuse_junction(stack_like_steps(program))
 
-    tail = find_tail(program)
+    watch = choose_watch(program)
+    tail = find_tail(program, watch.results)
     last = tail.steps if tail else ()
     in_tail = {step.writes for step in last}
     first = [step for step in program.steps if step.writes not in in_tail]
@@ -129,7 +148,14 @@ def make_plan(recorded: Program) -> Plan:
             batched = any(isinstance(size, Batch) for size in shape)
             largest[batched] = max(largest[batched], numel(shape, 1))
     ordered, cut = tuple(calls[::-1]), len(first)
-    return Plan(program, ordered[:cut], tail, ordered[cut:], largest[False], largest[True])
+    rest = (largest[False], largest[True], watch, recorded, signature_of(program))
+    return Plan(program, ordered[:cut], tail, ordered[cut:], *rest)
+
+
+@lru_cache(maxsize=8)
+def unfused(plan: Plan) -> Program:
+    """Return a plan's program with its chains contracted pair by pair."""
+    return lower(plan.recorded, fuse_chains=False)
 
 
 def _spell(shape: Shape) -> str:

@@ -30,7 +30,8 @@ class Tail:
         program: The whole program.
         steps: The steps.
         inputs: The values that they take from earlier ones. A batch axis comes first.
-        batched: The position of the first of those that has one.
+        watched: The values whose magnitudes are wanted.
+        batched: The position of the first input that has a batch axis.
         fixed_cost: Their work in torch at any batch size, in flops, apart from the calls.
         sample_cost: What each sample adds to that.
         tapes: The kernel's tapes, which it fills in.
@@ -40,6 +41,7 @@ class Tail:
     program: Program
     steps: tuple[Step, ...]
     inputs: tuple[int, ...]
+    watched: frozenset[int]
     batched: int | None
     fixed_cost: int
     sample_cost: int
@@ -51,7 +53,7 @@ def batch_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if isinstance(size, Batch)]
 
 
-def find_tail(program: Program) -> Tail | None:
+def find_tail(program: Program, watched: frozenset[int]) -> Tail | None:
     """Return all steps that a tape can hold, and that no other kind of step waits for."""
     shapes, awaited, steps = program.shapes, set[int](), []
     for step in reversed(program.steps):
@@ -73,7 +75,7 @@ def find_tail(program: Program) -> Tail | None:
         return None
     empty, single = [sum(_cost(step, shapes, batch) for step in steps) for batch in (0, 1)]
     batched = next((i for i, value in enumerate(inputs) if batch_axes(shapes[value])), None)
-    return Tail(program, tuple(steps), inputs, batched, empty, single - empty)
+    return Tail(program, tuple(steps), inputs, watched, batched, empty, single - empty)
 
 
 def _cost(step: Step, shapes: tuple[Shape, ...], batch: int) -> int:

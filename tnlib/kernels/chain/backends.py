@@ -1,12 +1,13 @@
 """Chooses the back end of the chain kernel.
 
-A back end is a module with three functions, for contiguous tensors of one dtype and device:
+Beside the portable path, a back end is a module with two functions, for contiguous tensors of one
+dtype and device:
 
-- ``forward(layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an exponent
-  for each row of each arm, ``(batch, n_rows)``, and flat states, which are empty unless ``keep``.
+- ``forward(reports, layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an
+  exponent for each row of each arm, ``(batch, n_rows)``, and flat states, which are empty unless
+  ``keep``. It appends what it finds about their range to ``reports``.
 - ``backward(layout, x, weights, states, grad_ends, needs_x, needs_weights)`` returns the
   gradients of ``x`` and of each weight.
-- ``n_saved(layout, batch, itemsize)`` returns the length of the states.
 """
 
 import os

@@ -2,7 +2,7 @@
 
 The batch lies in the vector lanes: a state is a ``(bond, lanes)`` matrix, so any bond size
 vectorizes. After each site the state is scaled by a power of two, which is exact, and the exponents
-are summed per sample.
+are summed per sample. A site whose values are not all moderate is checked for loss of range.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from numba import int64, njit, prange
 
 from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.jit import call_compiled
+from tnlib.kernels.magnitudes.compiled import folded, nothing, scan, stays_in_range
 from tnlib.kernels.matrices import (
     CHUNK,
     ZERO,
@@ -25,12 +26,15 @@ from tnlib.kernels.matrices import (
 )
 from tnlib.kernels.simd import (
     add,
+    any_below,
     array_at,
     binary_exponent,
     constant,
     flush_denormals,
     load,
     max_abs,
+    min_abs,
+    min_nonzero,
     multiply,
     multiply_add,
     restore_mode,
@@ -38,6 +42,9 @@ from tnlib.kernels.simd import (
     tile_length,
     vector_length,
 )
+
+# Between these bounds, no product of a normalized state and a feature can leave the range.
+_LOW, _HIGH = 2.0**-42, 2.0**20
 
 
 @called
@@ -64,13 +71,51 @@ def _fold(m: int, n: int, lanes: int, a: Matrix, a_stride: int, b: Matrix, c: Ma
 
 
 @inlined
-def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> None:
-    """Scale each lane's largest entry into [1, 2), and append the scales as row ``m``."""
+def _is_moderate(m: int, lanes: int, states: Array, at: int, phys: int, features: Matrix) -> bool:
+    """Return whether a new state, and its features but for their zeros, lie within the bounds.
+
+    It leaves each lane's largest entry in row ``m``.
+    """
+    least, most = constant(states, 1.0), constant(states, 1.0)
     for lane in range(0, lanes, vector_length(states)):
-        largest = constant(states, 0.0)
+        smallest, largest = constant(states, 1.0), constant(states, 0.0)
         for row in range(m):
-            largest = max_abs(largest, load(states, at + row * lanes + lane))
-        exponent, scale = binary_exponent(largest)
+            value = load(states, at + row * lanes + lane)
+            smallest, largest = min_abs(smallest, value), max_abs(largest, value)
+        store(states, at + m * lanes + lane, largest)
+        for i in range(phys):
+            value = load(features[0], features[1] + i * features[2] + lane)
+            smallest, largest = min_nonzero(smallest, value), max_abs(largest, value)
+        least, most = min_abs(least, smallest), max_abs(most, largest)
+    return not (any_below(least, constant(states, _LOW)) | any_below(constant(states, _HIGH), most))
+
+
+@called
+def _magnitudes(m: int, size: int, matrix: Matrix) -> Any:
+    vectors = nothing(matrix[0])
+    for row in range(m):
+        vectors = scan(matrix[0], matrix[1] + row * matrix[2], size, vectors)
+    return folded(vectors, vector_length(matrix[0]))
+
+
+@called
+def _check(results: Any, features: Any, core: Array, arriving: float, report: Array) -> float:
+    """Add a site to ``report``. Takes and returns the smallest entry of a normalized state."""
+    weights = _magnitudes(int64(1), len(core), (core, ZERO, ZERO))
+    largest = max(1.0, results[2], features[2], weights[2])
+    term = arriving * min(1.0, features[1]) * min(1.0, weights[1])
+    if not stays_in_range(results, term, largest, np.float64(np.finfo(core.dtype).tiny)):
+        report[0] = 0
+    leaving = min(1.0, results[1] / results[2]) if results[2] else 1.0
+    report[1], report[2] = min(report[1], results[1], leaving), max(report[2], largest)
+    return leaving
+
+
+@inlined
+def _normalize(m: int, lanes: int, states: Array, at: int, exponents: Array) -> None:
+    """Scale each lane's largest entry, which row ``m`` holds, into [1, 2). Leave the scale there."""
+    for lane in range(0, lanes, vector_length(states)):
+        exponent, scale = binary_exponent(load(states, at + m * lanes + lane))
         for row in range(m):
             here = at + row * lanes + lane
             store(states, here, multiply(load(states, here), scale))
@@ -108,7 +153,8 @@ def _core(weights: Array, sites: Array, s: int, like: Array) -> Array:
 def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any) -> int:
     """Sweep one row of an arm, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, _, _, exponents = work
+    window, span, outer, _, _, _, exponents, report = work
+    smallest = 1.0
     fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
     for lane in range(0, lanes, vector_length(states)):
         store(states, at + row * lanes + lane, constant(states, 1.0))
@@ -126,7 +172,16 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
             at += (n_in + 1) * lanes
         core = (_core(weights, sites, s, states), ZERO, step)
         product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
+        if _is_moderate(n_out, lanes, states, at, phys, features):
+            smallest = _LOW / _HIGH
+        else:
+            results = _magnitudes(n_out, count, (states, at, lanes))
+            smallest = _check(
+                results, _magnitudes(phys, count, features), core[0], smallest, report
+            )
         _normalize(n_out, lanes, states, at, exponents)
+    if smallest * smallest < np.finfo(states.dtype).tiny:  # Two arms may meet without a check.
+        report[0] = 0
     return at
 
 
@@ -164,7 +219,7 @@ def _backward(
 ) -> None:
     """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
     weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, core, grad, _ = work
+    window, span, outer, _, core, grad, _, _ = work
     for s in range(len(sites) - 1, -1, -1):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
         features = _features(column, phys, count, x, window, span)
@@ -204,7 +259,7 @@ def _backward(
 def run_task(task: int, tables: Any, arrays: Any) -> None:
     """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
     tasks, arms, all_sites, bounds, sizes = tables
-    x, weights, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
     first_arm, last_arm, start, stop, replica = tasks[task]
     mine, length = scratch[task], vector_length(x)
@@ -213,7 +268,8 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
     grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
     total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
-    work = (window, span, outer, turned, core, grad, total)
+    work = (window, span, outer, turned, core, grad, total, reports[task])
+    reports[task, 0], reports[task, 1], reports[task, 2] = 1, _LOW, _HIGH
     mode = flush_denormals()
     for sample in range(start, stop, CHUNK):
         count = min(CHUNK, stop - sample)
@@ -251,11 +307,11 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
 def run_tasks(address: int, tables: Any, arrays: Any) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
     tasks, arms, sites, bounds, sizes = tables
-    x, weights, ends, exponents, saved, grad_weights, grad_x, scratch = arrays
+    x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
             (tasks, arms, sites, bounds, sizes),
-            (x, weights, ends, exponents, saved, grad_weights, grad_x, scratch),
+            (x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch),
         )
         call_compiled(address, arguments)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tnlib.kernels import jit
 from tnlib.kernels.chain import compiled
+from tnlib.kernels.magnitudes import Report
 from tnlib.kernels.matrices import CHUNK
 from tnlib.kernels.simd import VECTOR_BYTES
 from tnlib.planning.layout import ChainLayout
@@ -122,26 +123,26 @@ def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> tuple[Any,
 
 def _launch(
     tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
-) -> None:
-    given = (x, jit.places(weights), *arrays)
-    jit.launch(compiled, tables, given, n_tasks=len(tables[0]), scratch=int(tables[3][-1]))
-
-
-def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
-    """Return the length of the states that ``forward`` keeps."""
-    return _geometry(layout).n_saved * jit.round_up(batch, VECTOR_BYTES // itemsize)
+) -> np.ndarray:
+    """Return the fields of each task's ``Report``."""
+    found = np.empty((len(tables[0]), 3))
+    given = (x, jit.places(weights), *arrays, found)
+    jit.launch(compiled, tables, given, n_tasks=len(found), scratch=int(tables[3][-1]))
+    return found
 
 
 def forward(
-    layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
+    reports: list[Report], layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
     geometry, flat, batch = _geometry(layout), jit.flat(x), x.shape[0]
     ends = np.empty((batch, geometry.n_ends), flat.dtype)
     exponents = np.empty((batch, geometry.n_rows), flat.dtype)
-    saved = jit.aligned(n_saved(layout, batch, flat.itemsize) if keep else 0, flat.dtype)
+    n_saved = geometry.n_saved * jit.round_up(batch, VECTOR_BYTES // flat.itemsize)
+    saved = jit.aligned(n_saved * keep, flat.dtype)
     outputs = (ends.ravel(), exponents.ravel(), saved, _NO_GRADIENTS, saved[:0])
-    _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
+    found = _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
+    reports += [Report(bool(in_range), *bounds) for in_range, *bounds in found.tolist()]
     return torch.from_numpy(ends), torch.from_numpy(exponents), torch.from_numpy(saved)
 
 

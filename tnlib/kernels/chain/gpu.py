@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.chain import gpu_kernels
+from tnlib.kernels.magnitudes import Magnitudes, Report, judge, measure, normalized
 from tnlib.kernels.modes import cacheable
 from tnlib.planning.layout import ChainLayout
 
@@ -63,28 +64,17 @@ def _launch(
         )
 
 
-def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
-    """Return the length of the states that ``forward`` keeps."""
-    return _n_states(layout) * batch
-
-
 def forward(
-    layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
+    reports: list[Report], layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
-    ends, exponents = x.new_empty(len(x), layout.n_ends), x.new_empty(len(x), len(layout.arms))
-    saved = x.new_empty(n_saved(layout, len(x), 4) if keep else 0)
-    _launch(
-        gpu_kernels.forward,
-        layout,
-        x,
-        weights,
-        ends,
-        exponents,
-        saved,
-        n_arms=len(layout.arms),
-        KEEP=keep,
-    )
+    batch, n_arms = len(x), len(layout.arms)
+    ends, exponents = x.new_empty(batch, layout.n_ends), x.new_empty(batch, n_arms)
+    saved, found = x.new_empty(_n_states(layout) * batch * keep), x.new_empty(3, batch, n_arms)
+    outputs = (ends, exponents, saved, found)
+    _launch(gpu_kernels.forward, layout, x, weights, *outputs, n_arms=n_arms, KEEP=keep)
+    results = Magnitudes(found[0].amin(), found[1].amin(), found[2].amax())
+    reports.append(judge(x.dtype, results, normalized(results), measure([x]), measure(weights)))
     return ends, exponents, saved
 
 

@@ -44,7 +44,7 @@ def _feature(x, samples, live, n_columns, column, i):
 
 @triton.jit
 def forward(
-    weights, x, ends, exponents, saved, sites, arms, batch, n_columns, n_ends, n_arms,
+    weights, x, ends, exponents, saved, found, sites, arms, batch, n_columns, n_ends, n_arms,
     KEEP: tl.constexpr, BLOCK: tl.constexpr, BOND: tl.constexpr,
 ):  # fmt: skip
     arm = tl.program_id(1)
@@ -55,6 +55,10 @@ def forward(
     mirrored = tl.load(arms + 4 * arm + 2)
     state = tl.where(live[:, None] & (lanes == 0), 1.0, 0.0)
     total = tl.zeros([BLOCK], tl.int32)
+    # Each sample's magnitudes. The zeros of a boundary vector are no results.
+    least = tl.full([BLOCK], float("inf"), tl.float32)
+    smallest = tl.full([BLOCK], float("inf"), tl.float32)
+    largest = tl.zeros([BLOCK], tl.float32)
     while s < last:
         offset, column, n_in, phys, n_out, row = _site(sites, s)
         if KEEP:
@@ -72,8 +76,14 @@ def forward(
                 scaled, tl.load(weights + at, mask=inside, other=0.0), input_precision="ieee"
             )
             i += 1
+        size = tl.abs(new)
+        counts = (lanes < n_out) & ((size > 0) | (column + 0 * lanes >= 0))
+        least = tl.minimum(least, tl.min(tl.where(counts, size, float("inf")), 1))
+        smallest = tl.minimum(smallest, tl.min(tl.where(size > 0, size, float("inf")), 1))
+        top = tl.max(size, 1)
+        largest = tl.maximum(largest, top)
         # Scale each sample's largest entry into [1, 2), by the bits of its exponent.
-        field = (tl.max(tl.abs(new), 1).to(tl.int32, bitcast=True) >> 23) & 255
+        field = (top.to(tl.int32, bitcast=True) >> 23) & 255
         field = tl.minimum(tl.where(field == 0, 127, field), 253)
         scale = ((254 - field) << 23).to(tl.float32, bitcast=True)
         state, total = new * scale[:, None], total + field - 127
@@ -83,6 +93,9 @@ def forward(
     at = samples[:, None] * n_ends + tl.load(arms + 4 * arm + 3) + lanes
     tl.store(ends + at, state, mask=live[:, None] & (lanes < tl.load(sites + 6 * last - 2)))
     tl.store(exponents + samples * n_arms + arm, total.to(tl.float32), mask=live)
+    tl.store(found + samples * n_arms + arm, least, mask=live)
+    tl.store(found + (batch + samples) * n_arms + arm, smallest, mask=live)
+    tl.store(found + (2 * batch + samples) * n_arms + arm, largest, mask=live)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnlib.kernels.magnitudes import Report, judge, measure, merged, normalized
 from tnlib.kernels.modes import cacheable
 from tnlib.kernels.scaling import normalize
 from tnlib.planning.layout import NO_FEATURE, ChainLayout
@@ -46,37 +47,54 @@ def _positions(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tenso
     return cacheable(cores, device), cacheable(columns, device)
 
 
-def _tree(cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def _tree(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """Multiply each sample's matrices in pairs. Returns ``(arm, batch, in, out)``."""
-    matrices, exponents = normalize((3, 4), torch.einsum("saib,salir->sablr", features, cores))
-    total, leftovers = exponents.sum(0), []
+    matrices = torch.einsum("saib,salir->sablr", features, cores)
+    is_padding = (cores.detach() == 0).all(3).unsqueeze(2)
+    first = measure([matrices], is_padding)
+    reports.append(judge(cores.dtype, first, measure([cores]), measure([features])))
+    matrices, exponents = normalize((3, 4), matrices)
+    total, leftovers, found = exponents.sum(0), [], []
     while len(matrices) > 1:
         if len(matrices) % 2:
             matrices, last = matrices.split([len(matrices) - 1, 1])
             leftovers.append(last[0])
         left, right = matrices.unflatten(0, (len(matrices) // 2, 2)).unbind(1)
-        matrices, exponents = normalize((3, 4), left @ right)
+        matrices = left @ right
+        found.append(measure([matrices]))
+        matrices, exponents = normalize((3, 4), matrices)
         total = total + exponents.sum(0)
     product = matrices[0]
     for matrix in reversed(leftovers):
-        product, exponent = normalize((2, 3), product @ matrix)
+        product = product @ matrix
+        found.append(measure([product]))
+        product, exponent = normalize((2, 3), product)
         total = total + exponent
+    factors = merged([normalized(level) for level in (first, *found)])
+    reports.append(judge(cores.dtype, merged(found), factors, factors))
     return product, total
 
 
-def _loop(cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def _loop(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """Carry the first row through the sites. Returns ``(arm, batch, 1, out)``."""
-    state, exponents = cores[0, :, 0].mT @ features[0], []  # (arm, bond, batch)
+    results, states, exponents = [cores[0, :, 0].mT @ features[0]], [], []  # (arm, bond, batch)
     matrices = cores[1:].flatten(2, 3).mT.unbind()
     for matrix, feature in zip(matrices, features[1:, :, None].unbind(), strict=True):
-        state, exponent = normalize((1,), state)
+        state, exponent = normalize((1,), results[-1])
+        states.append(state)
         exponents.append(exponent)
-        state = matrix @ (state.unsqueeze(2) * feature).flatten(1, 2)
-    state, exponent = normalize((1,), state)
+        results.append(matrix @ (state.unsqueeze(2) * feature).flatten(1, 2))
+    state, exponent = normalize((1,), results[-1])
+    with torch.no_grad():
+        is_padding = (cores == 0).flatten(2, 3).all(2).unsqueeze(3)
+        factors = [measure([it]) for it in (torch.stack([*states, state]), cores, features)]
+        reports.append(judge(cores.dtype, measure([torch.stack(results)], is_padding), *factors))
     return state.mT.unsqueeze(2), torch.stack([*exponents, exponent]).sum(0)
 
 
-def products(layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def products(
+    reports: list[Report], layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
     """Return the ends ``(batch, n_ends)`` and an exponent for each row, ``(batch, n_rows)``."""
     core_at, column_at = _positions(layout, x.device)
     dtype, batch = torch.promote_types(x.dtype, torch.float32), x.shape[0]
@@ -88,39 +106,8 @@ def products(layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]) -> tuple
 
     limit = _TREE_LIMIT_ON_CPU if x.is_cpu else _TREE_LIMIT
     use_tree = layout.n_rows > len(layout.arms) or batch * cores.shape[-1] ** 2 <= limit
-    product, exponent = (_tree if use_tree else _loop)(cores, features)
+    product, exponent = (_tree if use_tree else _loop)(reports, cores, features)
     arms = list(enumerate(layout.arms))
     ends = [product[a, :, : arm.rows, : arm.width].flatten(1) for a, arm in arms]
     exponents = [exponent[a, :, None].expand(batch, arm.rows) for a, arm in arms]
     return torch.cat(ends, 1).to(x.dtype), torch.cat(exponents, 1)
-
-
-def n_saved(layout: ChainLayout, batch: int, itemsize: int) -> int:
-    """Return 0: as a back end of the compiled operator, this path recomputes."""
-    return 0
-
-
-def forward(
-    layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the ends, their exponents, and no states."""
-    return *products(layout, x, weights), x.new_empty(0)
-
-
-def backward(
-    layout: ChainLayout,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    saved: Tensor,
-    grad_ends: Tensor,
-    needs_x: bool,
-    needs_weights: bool,
-) -> list[Tensor]:
-    """Return the gradients of ``x`` and of each weight. Those that are not needed are empty."""
-    pull = torch.func.vjp(lambda x, *weights: products(layout, x, weights)[0], x, *weights)[1]
-    needs = [needs_x] + [needs_weights] * len(weights)
-    pairs = zip(pull(grad_ends), needs, strict=True)
-    return [
-        grad.clone(memory_format=torch.contiguous_format) if need else x.new_empty(0)
-        for grad, need in pairs
-    ]

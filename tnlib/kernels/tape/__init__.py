@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels import fusing
+from tnlib.kernels.magnitudes import Magnitudes
 from tnlib.planning.program import with_batch
 from tnlib.planning.shapes import FLOPS_PER_CALL
 from tnlib.planning.tails import Tail
@@ -24,16 +25,17 @@ _MOST_CHOICES = 64
 
 
 class Job(NamedTuple):
-    """A tape, a batch size, and the same steps in torch as a function of their inputs."""
+    """A tape, a batch size, the same steps in torch, and a list for the magnitudes it measures."""
 
     player: "Player"
     batch: int
     portable: Callable[..., Tensor]
+    measured: list[Magnitudes]
 
 
 _KERNEL = fusing.Fusable(
     lambda job, *tensors: job.portable(*tensors),
-    lambda job, keep, *tensors: job.player.forward(job.batch, keep, tensors),
+    lambda job, keep, *tensors: job.player.forward(job.batch, keep, tensors, job.measured),
     lambda job, tensors, saved, *rest: job.player.backward(job.batch, tensors, saved[0], *rest),
 )
 
@@ -71,7 +73,11 @@ def _choose(
 
 
 def play(
-    tail: Tail, portable: Callable[..., Tensor], room: int, tensors: Sequence[Tensor]
+    tail: Tail,
+    portable: Callable[..., Tensor],
+    room: int,
+    tensors: Sequence[Tensor],
+    measured: list[Magnitudes],
 ) -> Tensor | None:
     """Return the result of a tail, or None if its steps should run one by one.
 
@@ -80,6 +86,7 @@ def play(
         portable: The same in torch, for double backward.
         room: The most elements for one of its arrays.
         tensors: The tail's inputs.
+        measured: Gets the magnitudes of the watched values.
     """
     if not fusing.suits(tensors):
         return None
@@ -93,4 +100,4 @@ def play(
     if choice is None:
         return None
     player, batch = choice
-    return fusing.run_fused(_KERNEL, Job(player, batch, portable), tensors)
+    return fusing.run_fused(_KERNEL, Job(player, batch, portable, measured), tensors)

@@ -15,6 +15,7 @@ from tnlib.kernels.tape.instructions import (
     LANES_PRODUCT,
     LANES_ROWS,
     LOAD,
+    MEASURE,
     MIXED_PRODUCT,
     MIXED_ROWS,
     N_SPACES,
@@ -181,7 +182,7 @@ class _Encoder:
             argument = len(self.numbers) - 1
         unit = self.length if _in_lanes(instruction) else 1
         self.rows.append([code, space, int(argument), count * unit, *[at * unit for at in starts]])
-        return count * (2 if code == FILL else 8) * unit / self.length
+        return count * (2 if code in (FILL, MEASURE) else 8) * unit / self.length
 
     def _in_floats(self, matrices: Matrices) -> Matrices:
         space, start, stack, rows, columns, sources, tensor = matrices

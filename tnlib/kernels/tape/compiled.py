@@ -11,6 +11,7 @@ from numba import int64, njit, prange, uintp
 
 from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.jit import call_compiled
+from tnlib.kernels.magnitudes.compiled import folded, nothing, scan
 from tnlib.kernels.matrices import ZERO, Array, called, inlined, transpose, two_powers
 from tnlib.kernels.simd import (
     array_at,
@@ -34,6 +35,7 @@ from tnlib.kernels.tape.instructions import (
     LANES_PRODUCT,
     LANES_ROWS,
     LOAD,
+    MEASURE,
     MIXED_PRODUCT,
     MIXED_ROWS,
     N_SPACES,
@@ -240,9 +242,13 @@ def _nonlinear(row: Array, cells: Array) -> None:
 
 
 @called
-def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed: Array) -> None:
-    """Run instructions on ``count`` samples from ``sample`` on; with none, on fixed cells alone."""
+def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed: Array) -> Any:
+    """Run instructions on ``count`` samples from ``sample`` on; with none, on fixed cells alone.
+
+    Returns the magnitudes that they measured.
+    """
     offsets, numbers, places = tables
+    measured = nothing(packed)
     for number in range(len(rows)):
         row = rows[number]
         code = row[0]
@@ -253,20 +259,23 @@ def _play(rows: Array, tables: Any, spaces: Any, sample: int, count: int, packed
         elif LOAD <= code <= STORE:
             tensor = _space(N_SPACES + row[2], spaces, places)
             _copy(row, spaces[row[1]], tensor, sample, count)
+        elif code == MEASURE:
+            measured = scan(spaces[row[1]], row[4], row[3], measured)
         else:
             _nonlinear(row, spaces[row[1]])
+    return folded(measured, count or vector_length(packed))
 
 
 @cached_jit(_nrt=False)
 def run_task(task: int, tables: Any, arrays: Any) -> None:
     """Play a pass for one thread's samples. Each thread computes the fixed cells for itself."""
     tasks, rows, offsets, numbers, sizes = tables
-    values, fixed_gradients, places, scratch = arrays
+    values, fixed_gradients, places, found, scratch = arrays
     first_row, last_row, n_fixed, n_lanes, is_saved = sizes
     start, stop, fixed_at = tasks[task, 0], tasks[task, 1], tasks[task, 2]
     mine, length = scratch[task], vector_length(values)
     fixed, n_vectors = values[fixed_at : fixed_at + n_fixed], (stop - start + length - 1) // length
-    mode = flush_denormals()
+    mode, least, smallest, largest = flush_denormals(), math.inf, math.inf, 0.0
     for turn in range(-1, n_vectors + 1):
         sample, count, part = start + turn * length, ZERO, rows[first_row:last_row]
         if 0 <= turn < n_vectors:
@@ -276,7 +285,9 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
         at = sample // length * n_lanes
         lanes = values[at : at + n_lanes] if is_saved and count else mine[:n_lanes]
         spaces = (fixed, lanes, fixed_gradients[task], mine[:n_lanes])
-        _play(part, (offsets, numbers, places), spaces, sample, count, mine[n_lanes:])
+        own = _play(part, (offsets, numbers, places), spaces, sample, count, mine[n_lanes:])
+        least, smallest, largest = min(least, own[0]), min(smallest, own[1]), max(largest, own[2])
+    found[task, 0], found[task, 1], found[task, 2] = least, smallest, largest
     restore_mode(mode)
 
 
@@ -284,11 +295,11 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
 def run_tasks(address: int, tables: Any, arrays: Any) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
     tasks, rows, offsets, numbers, sizes = tables
-    values, fixed_gradients, places, scratch = arrays
+    values, fixed_gradients, places, found, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
             (tasks, rows, offsets, numbers, sizes),
-            (values, fixed_gradients, places, scratch),
+            (values, fixed_gradients, places, found, scratch),
         )
         call_compiled(address, arguments)

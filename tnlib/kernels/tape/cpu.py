@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels import jit
+from tnlib.kernels.magnitudes import Magnitudes
 from tnlib.kernels.simd import VECTOR_BYTES
 from tnlib.kernels.tape import compiled
 from tnlib.kernels.tape.assembly import Code, backward_code, forward_code
@@ -79,19 +80,26 @@ class Player:
         once += _CYCLES_PER_UNCACHED * max(0, n_touched - _CACHED_CELLS)
         return Launch(tables, n_saved + n_tasks * step, once + each * -(-n_vectors // n_tasks))
 
-    def _run(self, launch: Launch, values: np.ndarray, gradients: np.ndarray, tensors: Any) -> None:
-        arrays = (values, gradients, jit.places(tensors))
-        jit.launch(
-            compiled, launch.tables, arrays, n_tasks=len(launch.tables[0]), scratch=self.scratch
-        )
+    def _run(
+        self, launch: Launch, values: np.ndarray, gradients: np.ndarray, tensors: Any
+    ) -> np.ndarray:
+        """Return the magnitudes that each task measured."""
+        found = np.empty((len(launch.tables[0]), 3))
+        arrays = (values, gradients, jit.places(tensors), found)
+        jit.launch(compiled, launch.tables, arrays, n_tasks=len(found), scratch=self.scratch)
+        return found
 
-    def forward(self, batch: int, keep: bool, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, batch: int, keep: bool, tensors: Sequence[Tensor], measured: list[Magnitudes]
+    ) -> tuple[Tensor, Tensor]:
         """Return the output, and the values for ``backward`` if ``keep`` is set."""
         launch, cells = self.launch(batch, keep), self._tape.output
         shape = (batch, *cells.at.shape[1:]) if cells.space == LANES else cells.at.shape
         output = torch.from_numpy(np.empty(shape, self._dtype))
         values = jit.aligned(launch.n_values, self._dtype)
-        self._run(launch, values, self._no_gradients, [*[t.contiguous() for t in tensors], output])
+        tensors = [*[tensor.contiguous() for tensor in tensors], output]
+        found = self._run(launch, values, self._no_gradients, tensors)
+        measured += map(Magnitudes._make, found.tolist())
         return output, torch.from_numpy(values)
 
     def backward(

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-FILL, LOAD, STORE, SPLIT, POWERS, LOG = range(6)
+FILL, LOAD, STORE, SPLIT, POWERS, LOG, MEASURE = range(7)
 # Products of vectors, of numbers and vectors, of operands packed into vectors, and of numbers.
-LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT, SCALAR_PRODUCT = range(6, 10)
+LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT, SCALAR_PRODUCT = range(7, 11)
 FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for its twin.
 N_SPACES = 4  # In encoded instructions, higher numbers stand for the tensors.
 
@@ -78,9 +78,9 @@ class Pass(NamedTuple):
 
     Attributes:
         code: ``FILL`` sets the cells to ``argument``. ``LOAD`` and ``STORE`` copy them from and to
-            the tensor of that number. The others write two results: ``SPLIT`` the exponent ``e`` of
-            the largest and ``2**-e``, ``POWERS`` two factors of 2 to the power of each, and ``LOG``
-            each ``log(abs(x))`` and ``1 / x``.
+            the tensor of that number. ``MEASURE`` notes their magnitudes. The others write two
+            results: ``SPLIT`` the exponent ``e`` of the largest and ``2**-e``, ``POWERS`` two
+            factors of 2 to the power of each, and ``LOG`` each ``log(abs(x))`` and ``1 / x``.
         space: The space of the cells, and of the results.
         starts: The first cell, then the first of each result, or the tensor's first element.
         size: The number of cells.

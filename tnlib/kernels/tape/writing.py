@@ -18,6 +18,7 @@ from tnlib.kernels.tape.instructions import (
     FIXED,
     LANES,
     LOG,
+    MEASURE,
     POWERS,
     SPLIT,
     STORE,
@@ -38,7 +39,9 @@ def write_tape(tail: Tail, is_single: bool) -> Tape:
     values, n_given = dict(zip(tail.inputs, writer.inputs, strict=True)), writer.sizes[FIXED]
     last_reader = {value: step for step in tail.steps for value in step.reads}
     for step in tail.steps:
-        results = writer.write(step, [values[value] for value in step.reads])
+        results = writer.write(
+            step, [values[v] for v in step.reads], step.writes[0] in tail.watched
+        )
         values.update(zip(step.writes, results, strict=True))
         for value in {value for value in step.reads if last_reader[value] is step}:
             del values[value]
@@ -56,10 +59,14 @@ def write_tape(tail: Tail, is_single: bool) -> Tape:
 class _Writer(Algebra):
     """Has a method for each kernel that computes, with that kernel's arguments."""
 
-    def write(self, step: Step, reads: list[Cells]) -> Sequence[Cells]:
+    def write(self, step: Step, reads: list[Cells], is_watched: bool) -> Sequence[Cells]:
         if step.kernel not in VIEWS | COPIES:
+            self.is_watched = is_watched
             results = getattr(self, step.kernel)(*step.settings, *reads)
-            return [results] if isinstance(results, Cells) else results
+            results = [results] if isinstance(results, Cells) else results
+            if is_watched:
+                self.run(MEASURE, self.consecutive(results[0]))
+            return results
         moved = getattr(dense, step.kernel)(
             *step.settings, *[torch.from_numpy(c.at) for c in reads]
         )
@@ -113,6 +120,8 @@ class _Writer(Algebra):
     def rescale(self, _: Any, mantissa: Cells, *exponents: Cells) -> Cells:
         total = self.weighted_sum([1], *[(1, exponent) for exponent in exponents])
         first, second = self._two_results(POWERS, total, ())
+        if self.is_watched:
+            self.run(MEASURE, first)
         return self.scaled(second, self.scaled(first, mantissa))
 
     def log_abs(self, _: Any, mantissa: Cells, *exponents: Cells) -> Cells:

@@ -1,0 +1,96 @@
+"""Finds out whether products stayed within the range of their dtype.
+
+A product that underflows is off by at most the smallest normal number. So a result is right if all
+its entries lie far above that, or if its factors are too large for any product of theirs to
+underflow. Numbers here are floats on the CPU, and elsewhere tensors, so that no device is stalled.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tnlib.kernels import fusing
+from tnlib.kernels.magnitudes.rule import Magnitudes, stays_in_range
+
+Number = Any  # A float, or a tensor that holds one.
+_FLOATS = frozenset([float])
+
+
+class Report(NamedTuple):
+    """What a kernel found: whether it stayed in range, and bounds on the values that it made."""
+
+    in_range: Any
+    smallest: Number
+    largest: Number
+
+
+def measure(tensors: Sequence[Tensor], ignored: Tensor | None = None) -> Magnitudes:
+    """Return the magnitudes of all entries, but for those that the mask ``ignored`` names."""
+    if ignored is None and tensors and fusing.suits(tensors):
+        return fusing.imported(f"{__name__}.cpu").measure(tensors)
+    return merged([_portable(tensor, ignored) for tensor in tensors if tensor.numel()])
+
+
+def _portable(tensor: Tensor, ignored: Tensor | None) -> Magnitudes:
+    sizes = tensor.detach().abs()
+    sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
+    least = (sizes if ignored is None else sizes.masked_fill(ignored, math.inf)).amin()
+    return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).amin(), sizes.amax())
+
+
+def _lowest(*numbers: Number) -> Number:
+    if _FLOATS.issuperset(map(type, numbers)):
+        return min(numbers)
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    lowest = torch.stack(tensors).amin() if len(tensors) > 1 else tensors[0]
+    floats = [number for number in numbers if not isinstance(number, Tensor)]
+    return lowest.clamp(max=min(floats)) if floats else lowest
+
+
+def _highest(*numbers: Number) -> Number:
+    if _FLOATS.issuperset(map(type, numbers)):
+        return max(numbers)
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    highest = torch.stack(tensors).amax() if len(tensors) > 1 else tensors[0]
+    floats = [number for number in numbers if not isinstance(number, Tensor)]
+    return highest.clamp(min=max(floats)) if floats else highest
+
+
+def merged(results: Sequence[Magnitudes], factors: Sequence[Magnitudes] = ()) -> Magnitudes:
+    """Return the magnitudes of several tensors together. Zeros among ``factors`` do not count."""
+    if len(results) < 2 and not factors:
+        return results[0] if results else Magnitudes(math.inf, math.inf, 0.0)
+    least, smallest, largest = zip(*results, *factors, strict=True)
+    return Magnitudes(
+        _lowest(math.inf, *least[: len(results)]), _lowest(*smallest), _highest(*largest)
+    )
+
+
+def normalized(found: Magnitudes) -> Magnitudes:
+    """Return bounds for the same values after each sample's largest is scaled into [1, 2)."""
+    divisor = found.largest + (found.largest == 0)
+    return Magnitudes(found.least / divisor, found.smallest / divisor, 2.0)
+
+
+def judge(dtype: torch.dtype, results: Magnitudes, *factors: Magnitudes) -> Report:
+    """Report on sums of products that each take one entry from each of the ``factors``."""
+    term, largest = 1.0, _highest(1.0, results.largest, *[it.largest for it in factors])
+    for factor in factors:
+        term = term * _lowest(1.0, factor.smallest)
+    in_range = stays_in_range(results, term, largest, torch.finfo(dtype).tiny)
+    if len(factors) > 2:  # The product of the first two was not measured.
+        return Report(in_range, results.smallest / largest, largest * largest)
+    return Report(in_range, results.smallest, largest)
+
+
+def gradients_stay_in_range(reports: Sequence[Report], output: Tensor) -> Any:
+    """Return whether the output over each intermediate value, about its gradient, is in range."""
+    found, limits = measure([output]), torch.finfo(output.dtype)
+    _, lows, highs = zip(*reports, strict=True)
+    smallest, largest = _lowest(*lows), _highest(*highs)
+    not_too_small = found.smallest >= largest * (limits.tiny * 2**24)
+    not_too_large = found.largest <= smallest * (limits.max * 2**-8)
+    return (not_too_small & not_too_large) | (found.largest == math.inf)
