@@ -28,7 +28,7 @@ _OUT_OF_RANGE = (
 
 def run_checked(plan: Plan, operands: Sequence[Tensor], room: int) -> Tensor:
     """Return a result that is right, with its gradient, wherever its dtype can hold it."""
-    dtypes = {operand.dtype for operand in operands}
+    dtypes = {operand.dtype for operand in operands if operand.ndim}
     if len(dtypes) > 1 or not dtypes.isdisjoint(_HALVES):
         dtype = reduce(torch.promote_types, dtypes)
         real = torch.float32 if dtype in _HALVES else dtype.to_real()
@@ -46,7 +46,7 @@ def run_checked(plan: Plan, operands: Sequence[Tensor], room: int) -> Tensor:
     operands = _promoted(
         [it.cpu() if device.type == "mps" else it for it in operands], torch.float64
     )
-    if not dtypes <= {torch.float64, torch.complex128}:
+    if dtype.to_real() != torch.float64:
         result, in_range = _attempt(plan, operands, room)
         if _holds(in_range):
             return _like(result, dtype).to(device)

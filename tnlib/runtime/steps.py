@@ -62,7 +62,7 @@ def run_steps(plan: Plan, operands: Sequence[Tensor], room: int) -> tuple[Tensor
     if result is None:
         run.call(plan.tail_calls)
         result = run.live[plan.program.output]
-    if plan.watch.results:
+    if plan.watch.results and (result.is_floating_point() or result.is_complex()):
         found = magnitudes.merged(run.results, run.factors)
         if factors_matter or type(found.least) is not float or found.least < _ORDINARY:
             given = [operands[number] for number in plan.watch.inputs]
