@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tnlib.embeddings import Poly
 from tnlib.models import MPSLayer
 from tnlib.training import fit
+from tnlib.training.tasks import TaskName
 
 _STEPS = 600  # What epochs=None aims at.
 
@@ -41,7 +42,7 @@ class _MPSEstimator(BaseEstimator):
         self.bond_dim, self.degree, self.epochs = bond_dim, degree, epochs
         self.batch_size, self.lr, self.random_state = batch_size, lr, random_state
 
-    def _train(self, X: np.ndarray, y: np.ndarray, n_outputs: int) -> None:
+    def _train(self, X: np.ndarray, y: np.ndarray, n_outputs: int, task: TaskName) -> None:
         self.scaler_ = MinMaxScaler(clip=True).set_output(transform="default").fit(X)
         epochs = (
             max(10, _STEPS // max(10, min(50, len(X) // 16)))
@@ -61,6 +62,7 @@ class _MPSEstimator(BaseEstimator):
                 std=1e-3,
             )
             options: dict[str, Any] = {
+                "task": task,
                 "epochs": epochs,
                 "batch_size": self.batch_size,
                 "lr": self.lr,
@@ -87,7 +89,7 @@ class MPSClassifier(ClassifierMixin, _MPSEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("a classifier needs at least two classes, got one class")
-        self._train(X, labels, len(self.classes_))
+        self._train(X, labels, len(self.classes_), "classification")
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -112,9 +114,8 @@ class MPSRegressor(RegressorMixin, _MPSEstimator):
         X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
         columns, self._shape = y.reshape(len(y), -1).astype(np.float64), y.shape[1:]
         self.target_scaler_ = StandardScaler().set_output(transform="default").fit(columns)
-        self._train(
-            X, self.target_scaler_.transform(columns) + 1, columns.shape[1]
-        )  # Outputs start at 1.
+        targets = self.target_scaler_.transform(columns) + 1  # Outputs start at 1.
+        self._train(X, targets, columns.shape[1], "regression")
         return self
 
     def predict(self, X: Any) -> np.ndarray:

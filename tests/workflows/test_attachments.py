@@ -65,6 +65,7 @@ HELD = {
     "weight_norm": lambda model: parametrizations.weight_norm(model[1], dim=1),
     "weight_norm_hook": lambda model: nn.utils.weight_norm(model[1], dim=None),
     "compiled": wrap,
+    "mask on cores": lambda model: prune.l1_unstructured(model[0], "weights_0", 0.1),
 }
 NOT_HELD = {
     "hook": lambda model: model[4].register_forward_hook(triple),
@@ -123,6 +124,51 @@ def test_what_a_file_cannot_hold_must_be_given_again(name, path):
         tn.load(path, into=bare)
     assert_unchanged(bare, before)
     assert_alike(tn.load(path, into=changed(name)), model)
+
+
+@pytest.mark.parametrize("name", HELD | NOT_HELD)
+def test_pruning_and_tensorizing_keep_attachments(name, path):
+    model, x = changed(name), torch.rand(8, 6)
+    before = snapshot(model)
+    tensorized = tn.tensorize(model, rank=16, layers=["4"])
+    tn.save(tensorized, path)
+    pruned = tn.prune(tensorized, rank=16).model
+
+    for result in (tensorized, pruned, tn.load(path, into=changed(name))):
+        assert_alike(result, model, 1e-4)
+        assert not set(result.parameters()) & set(model.parameters())
+        assert attachments.is_compiled(result[0]) == attachments.is_compiled(model[0])
+    assert type(attachments.uncompiled(tensorized[4])) is tn.models.MPOLinear
+    if name in ("mask", "compiled"):
+        assert max(tn.prune(model, x, rank=2).ranks) == 2
+    assert_unchanged(model, before)
+
+
+@pytest.mark.parametrize("name", ["tie", "mask", "weight_norm", "weight_norm_hook"])
+def test_a_layer_that_would_lose_an_attachment_is_not_tensorized(name):
+    with pytest.raises(ValueError, match="stay dense"):
+        tn.tensorize(changed(name), rank=2, layers=["1"])
+
+
+def test_tied_and_masked_cores_keep_their_sizes():
+    first, masked = layer(), layer()
+    prune.l1_unstructured(masked, "weights_0", 0.1)
+    model = nn.ModuleList([first, first.copy(share_tensors=True), masked, layer()])
+    small = tn.prune(model, rank=2).model
+    assert [max(it.bond_dim) for it in small] == [4, 4, 4, 2]
+    assert small[0].weights_0 is small[1].weights_0
+    assert_near(outputs(small[2]), outputs(masked))
+
+
+def test_retraining_keeps_masks_and_hooks_on_gradients():
+    model = changed("mask")
+    model[3].weight.register_hook(torch.zeros_like)
+    data = torch.rand(40, 6), torch.randint(4, (40,))
+    options = {"keep": 0.8, "final_epochs": 1, "optimizer": partial(torch.optim.SGD, lr=0.1)}
+    small = tn.prune_and_retrain(model, data, progress=False, **options).model
+    assert torch.equal(small[1].weight == 0, model[1].weight == 0)
+    assert not torch.equal(small[1].weight, model[1].weight)
+    assert torch.equal(small[3].weight, model[3].weight)
 
 
 def test_weights_that_differ_in_the_file_are_not_loaded_into_one_tensor(path):
@@ -207,6 +253,7 @@ def test_provenance_goes_with_the_weights(path):
     update_provenance(stale[1], seen={"n_samples": 7})
     tn.save(compiled(model), path)
 
+    assert provenance_of(tn.tensorize(model, rank=1, layers=["4"])).task == "regression"
     for loaded in (tn.load(path), tn.load(path, into=stale)):
         assert list(map(provenance_of, loaded.modules())) == list(
             map(provenance_of, model.modules())

@@ -70,6 +70,41 @@ def test_errors_take_one_line(command, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(tn, "fit", lambda *args, **options: pytest.fail("training began"))
+
+
+X, Y = np.random.default_rng(0).random((60, 4)), np.arange(60) % 2
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"x": X[:0], "y": Y[:0]}, "-o out", "x in d.npz is empty"),
+        ({"x": X[:, :0]}, "-o out", "x in d.npz is empty"),
+        ({"x_test": X[:0], "y_test": Y[:0]}, "-o out", "x_test in d.npz is empty"),
+        ({"x_test": X}, "-o out", "x_test but no y_test"),
+        ({"y_val": Y}, "-o out", "y_val but no x_val"),
+        ({"x_test": X, "y_test": Y[1:]}, "-o out", "60 samples in x_test, but 59 in y_test"),
+        ({"x_test": X[:, 1:], "y_test": Y}, "-o out", "x_test in d.npz has 3 values"),
+        ({"x_test": X, "y_test": Y + 1}, "-o out", "from 0 to 1"),
+        ({"y": Y * np.nan}, "-o out", "y in d.npz must hold numbers"),
+        ({}, "-o out/", "out/ is a folder"),
+        ({"y": 25 + 5 * np.arange(60)}, "-o out", "--regression or --classification"),
+        ({"y": np.arange(60.0)}, "-o out", "--regression or --classification"),
+        ({"y": Y - 1}, "-o out --classification", "labels must run from 0"),
+        ({"y": Y / 2}, "-o out --classification", "whole numbers"),
+    ],
+)
+def test_bad_data_is_refused_before_training(
+    command, no_training, tmp_path, arrays, options, message
+):
+    np.savez("d.npz", **{"x": X, "y": Y} | arrays)
+    assert message in command(f"train --data d.npz {options}", 1)
+    assert not (tmp_path / "out").exists()
+
+
 def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(
     tmp_path, monkeypatch
 ):
@@ -109,9 +144,10 @@ def test_the_estimators_scale_their_own_input():
 
 
 def test_charts_show_the_numbers_they_are_given(trained, digits):
-    results = [tn.prune(trained, digits.test, keep=keep) for keep in (0.6, 0.3)]
+    results = [tn.prune(trained, digits.train, keep=keep) for keep in (0.6, 0.3)]
     ax = tn.plots.accuracy_vs_size({r"_costs $\oops$": results})
     ax.figure.canvas.draw()
+    assert ax.get_ylabel() == "training accuracy (%)"
     assert ax.lines[0].get_xydata().tolist() == [
         [it.parameters, 100 * it.accuracy] for it in results[::-1]
     ]
@@ -123,7 +159,7 @@ def test_charts_show_the_numbers_they_are_given(trained, digits):
         == results[1].ranks
     )
     assert len(tn.plots.spectra(trained).lines) == len(tn.plots.spectra(results[0]).lines) == 5
-    history = tn.fit(trained, digits.test, epochs=2, validation=0.2, progress=False)
+    history = tn.fit(trained, digits.train, epochs=2, validation=0.2, progress=False)
     assert (
         tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
     )

@@ -14,18 +14,24 @@ from tnlib.models import MPS, MPOLinear, MPSLayer
 QUIET = {"progress": False}
 
 
-def test_data_aware_pruning_meets_the_budget_and_beats_weights_alone(trained, digits, device):
+@pytest.fixture
+def halves(digits):
+    """The samples that ``trained`` has not seen: some to validate on, and the rest to test."""
+    return [[part[start::2] for part in digits.test] for start in (0, 1)]
+
+
+def test_data_aware_pruning_meets_the_budget_and_beats_weights_alone(
+    trained, digits, halves, device
+):
     before, budget = snapshot(trained), count(trained) // 4
-    aware = tn.prune(
-        trained, digits.train, max_params=budget, validation=digits.test, device=device
-    )
-    blind = tn.prune(trained, max_params=budget, validation=digits.test)
+    aware = tn.prune(trained, digits.train, max_params=budget, validation=halves[0], device=device)
+    blind = tn.prune(trained, max_params=budget, validation=halves[0])
     assert_unchanged(trained, before)
     assert 0.97 * budget < aware.parameters == count(aware.model) <= budget
     assert aware.ranks[1:-1] == aware.model.bond_dim
-    assert aware.accuracy == tn.evaluate(aware.model, digits.test).accuracy > blind.accuracy
+    assert aware.accuracy == tn.evaluate(aware.model, halves[0]).accuracy > blind.accuracy
     assert aware.accuracy > aware.accuracy_before - 0.05
-    assert "accuracy" in repr(aware)
+    assert "validation accuracy" in repr(aware)
 
 
 def test_labels_are_not_needed(trained, digits):
@@ -35,8 +41,8 @@ def test_labels_are_not_needed(trained, digits):
 
 
 @pytest.mark.parametrize("max_drop", [0, 0.1])
-def test_a_largest_drop_is_kept_to(trained, digits, max_drop):
-    result = tn.prune(trained, digits.train, max_drop=max_drop, validation=digits.test)
+def test_a_largest_drop_is_kept_to(trained, digits, halves, max_drop):
+    result = tn.prune(trained, digits.train, max_drop=max_drop, validation=halves[0])
     assert result.accuracy >= result.accuracy_before - max_drop
     assert result.parameters < (0.3 if max_drop else 0.9) * count(trained)
 
@@ -104,25 +110,25 @@ def test_a_failed_svd_loses_nothing(trained, digits, monkeypatch):
     assert_unchanged(trained, before)
 
 
-def test_rounds_reach_the_size(trained, digits):
+def test_rounds_reach_the_size(trained, digits, halves):
     before = snapshot(trained)
     result = tn.prune_and_retrain(
-        trained, digits.train, max_params=2500, validation=digits.test, **QUIET
+        trained, digits.train, max_params=2500, validation=halves[0], **QUIET
     )
     sizes = [it.parameters for it in result.rounds]
     assert_unchanged(trained, before)
     assert sizes == sorted(sizes, reverse=True)
     assert count(result.model) == sizes[-1] <= 2500
     assert all(it.retrained.score >= it.pruned.score for it in result.rounds)
-    assert tn.evaluate(result.model, digits.test).accuracy > 0.9
+    assert tn.evaluate(result.model, halves[1]).accuracy > 0.9
 
 
-def test_rounds_stop_at_a_floor_with_the_last_good_model(trained, digits):
+def test_rounds_stop_at_a_floor_with_the_last_good_model(trained, digits, halves):
     result = tn.prune_and_retrain(
-        trained, digits.train, min_accuracy=0.9, validation=digits.test, epochs=1, **QUIET
+        trained, digits.train, min_accuracy=0.9, validation=halves[0], epochs=1, **QUIET
     )
     assert not result.rounds[-1].accepted
-    assert tn.evaluate(result.model, digits.test).accuracy == result.accuracy >= 0.9
+    assert tn.evaluate(result.model, halves[0]).accuracy == result.accuracy >= 0.9
     assert count(result.model) == min(it.parameters for it in result.rounds if it.accepted)
 
 

@@ -14,6 +14,7 @@ from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
+from tnlib.graph.state import SHAPES, shape_table
 from tnlib.models import MPOLinear
 from tnlib.provenance import Provenance, provenance_of, update_provenance
 
@@ -59,7 +60,7 @@ def model_header(model: nn.Module) -> dict[str, Any]:
     header["format"] = 2 if hooks or header["tied"] or header["reparametrized"] else 1
     try:
         header["architecture"] = architecture.describe(model)
-        _blank(header).load_state_dict(model_state(model.state_dict()), assign=True)
+        _load_state(_blank(header), model_state(model.state_dict()), assign=True)
         reasons = hooks
     except architecture.Undescribable as error:
         reasons = [str(error)]
@@ -129,12 +130,23 @@ def fill(
             if header is not None:
                 _prepare(target, header)
             _check_ties(target, state)
-            target.load_state_dict(attachments.in_own_names(target, state))
+            _load_state(target, state)
             if header is not None:
                 _finish(target, header)
         except _BAD_CONTENT as error:
             raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
     return model
+
+
+def _load_state(model: nn.Module, state: Mapping[str, Tensor], assign: bool = False) -> None:
+    state = attachments.in_own_names(model, state)
+    for name, module in model.named_modules():
+        # Masked or parametrized shards cannot be cut into cores, and load as they are if they fit.
+        if isinstance(module, TensorNetwork) and module._shards.keys() - module._parameters.keys():
+            key = f"{name}.{SHAPES}".lstrip(".")
+            if torch.equal(state[key], shape_table(module)):
+                del state[key]
+    model.load_state_dict(state, assign=assign)
 
 
 def _prepare(model: nn.Module, header: Header) -> None:
@@ -191,7 +203,7 @@ def _rebuilt(path: PathLike, header: Header, state: dict[str, Tensor]) -> nn.Mod
         )
     try:
         model = _blank(header)
-        model.load_state_dict(state, assign=True)
+        _load_state(model, state, assign=True)
         _finish(model, header)
     except _BAD_CONTENT as error:
         raise CheckpointError(f"{path} describes no valid model: {_one_line(error)}") from error

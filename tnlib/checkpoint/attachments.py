@@ -7,9 +7,11 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
@@ -35,6 +37,12 @@ def uncompiled(module: Any) -> Any:
     while isinstance(module, nn.Module) and is_compiled(module):
         module = module._modules[_COMPILED]
     return module
+
+
+def running_eagerly(model: nn.Module) -> AbstractContextManager[Any]:
+    """Switch compilation off, for work on many short-lived copies that would each be compiled."""
+    is_needed = any(map(is_compiled, model.modules()))  # Importing the compiler takes seconds.
+    return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
 
 
 def plain(name: str) -> str:
@@ -66,6 +74,14 @@ def ties(model: nn.Module) -> list[list[str]]:
     return [names for names in places.values() if len(names) > 1]
 
 
+def own_parameters(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that are registered only once."""
+    tied = {name for names in ties(model) for name in names}
+    return {
+        id(parameter) for name, parameter in model.named_parameters() if plain(name) not in tied
+    }
+
+
 def tie(model: nn.Module, names: list[str]) -> None:
     """Put the tensor that has the first name in the places of the others."""
     modules = dict(named_modules(model))
@@ -84,7 +100,8 @@ def name_of(function: Any) -> str:
 def hook_names(module: nn.Module) -> list[str]:
     """Name the user's own code that runs when a module is called."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    if "forward" in vars(module) and not is_compiled(module):
+    is_generated = is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
+    if "forward" in vars(module) and not is_generated:
         hooks.append(module.forward)
     return [name_of(hook) for hook in hooks if not isinstance(hook, _KNOWN_HOOKS)]
 

@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 import tnlib
 from tnlib.cli import commands
 
-_DATA = "digits, mnist, fashion-mnist, or an .npz file of x and y, and perhaps x_test and y_test"
+_DATA = (
+    "digits, mnist, fashion-mnist, or an .npz file of x and y, and perhaps x_val and y_val, and "
+    "x_test and y_test"
+)
 
 
 class _Parser(ArgumentParser):
@@ -27,6 +30,10 @@ def _add_data(parser: ArgumentParser, default: str | None = None) -> None:
         "--root", default="data", metavar="DIR", help="where data sets are kept (default: data)"
     )
     parser.add_argument("--device", help="cpu, cuda or mps (default: the best that works)")
+    tasks = parser.add_mutually_exclusive_group()
+    for task, meaning in (("classification", "classes"), ("regression", "amounts")):
+        text = f"take y as {meaning}; a trained model remembers this"
+        tasks.add_argument(f"--{task}", dest="task", action="store_const", const=task, help=text)
 
 
 def _add_output(parser: ArgumentParser) -> None:
@@ -75,9 +82,10 @@ def _add_train(parser: ArgumentParser) -> None:
     )
     add("--lr", type=float, help="the peak learning rate (default: what suits the model)")
     add(
-        "--regression",
-        action="store_true",
-        help="take whole numbers in y as values, not as classes",
+        "--validation",
+        type=float,
+        metavar="FRACTION",
+        help="hold out this share of the data, to pick the best epoch and for prune --max-drop",
     )
 
 
@@ -93,7 +101,7 @@ def _add_prune(parser: ArgumentParser) -> None:
         "--max-drop",
         type=float,
         metavar="FRACTION",
-        help="the accuracy that may be lost; 0.01 is one point",
+        help="the validation accuracy that may be lost; 0.01 is one point",
     )
     parser.add_argument(
         "--retrain", action="store_true", help="prune in rounds, and retrain after each"

@@ -11,12 +11,14 @@ from torch import nn
 
 import tnlib as tn
 from tnlib.checkpoint import files
-from tnlib.cli.inputs import read_data
+from tnlib.cli.inputs import Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
-from tnlib.training.cleaning import as_tensor
+from tnlib.pruning.validation import SeenDataError, was_seen
+from tnlib.training import Evaluation
+from tnlib.training.inference import infer_task
 from tnlib.training.processes import current_world
+from tnlib.training.sources import as_source
 
-_MOST_CLASSES = 10_000
 EMBEDDINGS = {
     "poly": lambda dim: tn.embeddings.Poly(dim - 1),
     "unit": tn.embeddings.Unit,
@@ -31,27 +33,12 @@ def _device(args: Namespace) -> Any:
 
 def _check_output(args: Namespace) -> None:
     """Fail before the work, and not after it."""
-    path = Path(args.output).expanduser()
-    if path.is_dir():
-        raise IsADirectoryError(f"{args.output} is a folder; name a file")
+    path = files.target_of(args.output)
     if path.exists() and not args.overwrite:
         raise FileExistsError(f"{args.output} exists; name another file, or pass --overwrite")
     if path.exists() and Path(args.data).is_file() and path.samefile(args.data):
         raise FileExistsError(f"{args.output} is the data; name another file")
     path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def _n_outputs(targets: Any, is_regression: bool) -> int:
-    y = as_tensor(targets, "y")
-    width = y[:1].numel()
-    if is_regression or width != 1 or (y.is_floating_point() and (y != y.round()).any()):
-        return width
-    if y.max() >= _MOST_CLASSES:
-        raise ValueError(
-            f"labels must be below {_MOST_CLASSES:,}, got {int(y.max())}; for regression pass "
-            "--regression"
-        )
-    return max(2, int(y.max()) + 1)
 
 
 def _new_model(args: Namespace, x: Any, n_outputs: int) -> nn.Module:
@@ -63,62 +50,69 @@ def _new_model(args: Namespace, x: Any, n_outputs: int) -> nn.Module:
     return tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank)
 
 
-def _summary(model: nn.Module, data: Any, name: str) -> str:
-    return f"{n_parameters(model):,} parameters, {name} {tn.evaluate(model, data).headline}"
+def _measured(model: nn.Module, splits: Splits, task: Any) -> tuple[str, Evaluation]:
+    """Evaluate on the test split, or else on all data. Also returns what kind of data that is."""
+    source = as_source(splits.test or splits.train, model)
+    kind = "training " if was_seen(model, source) else "test " if splits.test else ""
+    return kind, tn.evaluate(model, source, task=task)
 
 
-def _finish(model: nn.Module, splits: Any, output: str) -> None:
+def _finish(model: nn.Module, splits: Splits, args: Namespace) -> None:
     world = current_world()
-    world.from_main(lambda: tn.save(model, output))
+    world.from_main(lambda: tn.save(model, args.output))
     if world.is_main:
-        print(
-            f"{output}: "
-            f"{_summary(model, splits.test or splits.train, 'test' if splits.test else 'training')}"
-        )
+        kind, result = _measured(model, splits, args.task)
+        size = f"{n_parameters(model):,} parameters"
+        print(f"{args.output}: {size}, {kind or 'training '}{result.headline}")
 
 
 def train(args: Namespace) -> None:
     current_world().from_main(lambda: _check_output(args))
     splits = read_data(args.data, args.root)
     x, y = splits.train
-    y = y * 1.0 if args.regression else y
+    task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(args.seed)
-    model = _new_model(args, x, _n_outputs(y, args.regression))
+    model = _new_model(args, x, n_outputs)
+    if splits.test:  # Fails now, and not after training.
+        infer_task(model, as_source(splits.test, model), None, task)
     options = {
+        "task": task,
         "epochs": args.epochs,
         "batch_size": args.batch_size,
         "lr": args.lr,
+        "validation": splits.validation if args.validation is None else args.validation,
         "progress": not args.quiet,
     }
     tn.fit(model, (x, y), device=_device(args), **options)
-    _finish(model, splits, args.output)
+    _finish(model, splits, args)
 
 
 def prune(args: Namespace) -> None:
     world = current_world()
     world.from_main(lambda: _check_output(args))
     model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
-    target = {"max_params": args.max_params, "keep": args.keep, "max_drop": args.max_drop}
-    torch.manual_seed(args.seed)
+    options = {name: getattr(args, name) for name in ("max_params", "keep", "max_drop", "task")}
     if args.retrain:
-        result: Any = tn.prune_and_retrain(
-            model, splits.train, epochs=args.epochs, progress=not args.quiet, **target
-        )
-    else:
-        result = tn.prune(model, splits.train, **target)
+        options.update(epochs=args.epochs, progress=not args.quiet)
+    run: Any = tn.prune_and_retrain if args.retrain else tn.prune
+    torch.manual_seed(args.seed)
+    try:
+        result = run(model, splits.train, validation=splits.validation, **options)
+    except SeenDataError as error:
+        raise ValueError(
+            f"--max-drop needs unseen data, but {error.cause}. Train with --validation 0.1, or put "
+            "other samples into the .npz file as x_val and y_val, or ask for a size with --keep"
+        ) from error
     if world.is_main:
         print(result)
-    _finish(result.model, splits, args.output)
+    _finish(result.model, splits, args)
 
 
 def evaluate(args: Namespace) -> None:
     model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
-    result = tn.evaluate(model, splits.test or splits.train)
+    kind, result = _measured(model, splits, args.task)
     accuracy = "" if result.accuracy is None else f"{result.headline}, "
-    print(
-        f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} "
-        f"{'test ' * bool(splits.test)}samples"
-    )
+    print(f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} {kind}samples")
 
 
 def info(args: Namespace) -> None:
@@ -140,28 +134,28 @@ def info(args: Namespace) -> None:
 def demo(args: Namespace) -> None:
     splits = read_data(args.data, args.root)
     x, y = splits.train
+    task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(0)
     embedding, progress = tn.embeddings.Poly(degree=2), sys.stderr.isatty()
-    model: Any = tn.models.MPSLayer(
-        x.shape[1] + 1, None, _n_outputs(y, False), 10, embedding=embedding
-    ).to(_device(args))
+    model: Any = tn.models.MPSLayer(x.shape[1] + 1, None, n_outputs, 10, embedding=embedding).to(
+        _device(args)
+    )
     print(
         f"{args.data}: {len(x):,} training samples, on {_device(args)}. The first run compiles a "
         "kernel.",
         flush=True,
     )
     model.trace(torch.zeros(128, x.shape[1], device=_device(args)))
-    measured = "test accuracy" if splits.test else "accuracy"
-    print(f"{'stage':<10}{measured:>14}{'parameters':>12}{'seconds':>9}")
     for stage in ("train", "prune", "retrain"):
         started = time.perf_counter()
         if stage == "prune":
             model = tn.prune(model, splits.train, keep=1 / 3).model
         else:
-            tn.fit(model, splits.train, epochs=10 if stage == "train" else 5, progress=progress)
+            epochs = 10 if stage == "train" else 5
+            tn.fit(model, splits.train, task=task, epochs=epochs, progress=progress)
         seconds = time.perf_counter() - started
-        result = tn.evaluate(model, splits.test or splits.train)
-        print(
-            f"{stage:<10}{result.headline.split()[1]:>14}{n_parameters(model):>12,}{seconds:>9.1f}",
-            flush=True,
-        )
+        kind, result = _measured(model, splits, task)
+        metric, figure = result.headline.split()
+        if stage == "train":
+            print(f"{'stage':<10}{kind + metric:>18}{'parameters':>12}{'seconds':>9}")
+        print(f"{stage:<10}{figure:>18}{n_parameters(model):>12,}{seconds:>9.1f}", flush=True)

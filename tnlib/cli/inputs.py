@@ -1,6 +1,5 @@
 """Reads the data that a command names."""
 
-import math
 import zipfile
 import zlib
 from pathlib import Path
@@ -10,14 +9,23 @@ import numpy as np
 
 from tnlib import datasets
 from tnlib.planning.plan import readable_bytes
+from tnlib.training.tasks import TaskName
 
 MOST_BYTES = 16 * 10**9
-_PAIRS = {"train": ("x", "y"), "keras": ("x_train", "y_train"), "test": ("x_test", "y_test")}
+_FEW_CLASSES, _MANY_CLASSES, _MOST_CLASSES = 10, 100, 10_000
+_RAREST_CLASS = 5  # Samples.
+_PAIRS = {
+    "train": ("x", "y"),
+    "keras": ("x_train", "y_train"),
+    "validation": ("x_val", "y_val"),
+    "test": ("x_test", "y_test"),
+}
 
 
 class Splits(NamedTuple):
     train: tuple[Any, Any]
     test: tuple[Any, Any] | None
+    validation: tuple[Any, Any] | None = None
 
 
 def read_data(name: str, root: str) -> Splits:
@@ -41,22 +49,69 @@ def read_data(name: str, root: str) -> Splits:
             )
         with np.load(path) as arrays:
             keys = {key.lower(): key for key in arrays}
-            pairs = {
-                split: [arrays[keys[n]] for n in names]
-                for split, names in _PAIRS.items()
-                if set(names) <= keys.keys()
-            }
+            known = {n: arrays[keys[n]] for names in _PAIRS.values() for n in names if n in keys}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise ValueError(f"cannot read {name} as an .npz file: {error}") from error
-    flat = {
-        split: (x.reshape(len(x), math.prod(x.shape[1:])), y)
-        for split, (x, y) in pairs.items()
-        if x.ndim
-    }
-    train = flat.get("train") or flat.get("keras")
+    pairs = {split: _pair(name, known, *names) for split, names in _PAIRS.items()}
+    train = pairs["train"] or pairs["keras"]
     if train is None:
         raise ValueError(
             f"{name} needs the arrays x and y, as from numpy.savez(file, x=x, y=y); it has "
             f"{list(keys.values())}"
         )
-    return Splits(train, flat.get("test"))
+    for split in ("validation", "test"):
+        for key, array, like in zip(_PAIRS[split], pairs[split] or (), train, strict=False):
+            if array[0].size != like[0].size:
+                raise ValueError(
+                    f"{key} in {name} has {array[0].size} values for each sample, but the training "
+                    f"data has {like[0].size}"
+                )
+    return Splits(train, pairs["test"], pairs["validation"])
+
+
+def _pair(file: str, arrays: dict[str, Any], x_name: str, y_name: str) -> tuple[Any, Any] | None:
+    """Return flat inputs and their targets, or None if the file has neither."""
+    if x_name not in arrays and y_name not in arrays:
+        return None
+    for key, other in ((x_name, y_name), (y_name, x_name)):
+        if key not in arrays:
+            raise ValueError(f"{file} has {other} but no {key}; give both or neither")
+        array = arrays[key]
+        if not array.ndim or not array.size:
+            raise ValueError(f"{key} in {file} is empty: it has no samples, or no values in them")
+        if array.dtype.kind not in "biufc" or not np.isfinite(array).all():
+            raise ValueError(
+                f"{key} in {file} must hold numbers, and none that are NaN or infinite"
+            )
+    x, y = arrays[x_name], arrays[y_name]
+    if len(x) != len(y):
+        raise ValueError(f"{file} has {len(x)} samples in {x_name}, but {len(y)} in {y_name}")
+    return x.reshape(len(x), -1), y
+
+
+def task_and_outputs(y: Any, task: TaskName | None) -> tuple[TaskName | None, int]:
+    """Return the task of a new model, and its number of outputs. ``fit`` settles a task of None.
+
+    Whole numbers may be classes or amounts. Without a flag, they must look like numbered classes.
+    """
+    y = np.asarray(y)
+    if y[0].size > 1 or task == "regression":
+        return task, y[0].size
+    if np.iscomplexobj(y) or (y % 1).any():
+        if task is not None:
+            raise ValueError("--classification needs whole numbers in y")
+        return "regression", 1
+    values, counts = np.unique(y.astype(np.float64), return_counts=True)
+    low, high, count = int(values[0]), int(values[-1]), len(values)
+    are_few = count <= _FEW_CLASSES or (count <= _MANY_CLASSES and counts.min() >= _RAREST_CLASS)
+    if task is None and not (low in (0, 1) and high - low + 1 == count and are_few):
+        raise ValueError(
+            f"y holds {count:,} different whole numbers from {low:,} to {high:,} in {len(y):,} "
+            "samples, which may be amounts or classes; pass --regression or --classification"
+        )
+    if low < 0 or high >= _MOST_CLASSES:
+        raise ValueError(
+            f"labels must run from 0 to at most {_MOST_CLASSES - 1:,}, got {low:,} to {high:,}; "
+            "number the classes with numpy.unique(y, return_inverse=True)"
+        )
+    return "classification", max(2, high + 1)

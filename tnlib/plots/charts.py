@@ -51,18 +51,25 @@ def _points(curve: Any) -> list[tuple[int, float]]:
     return sorted(points)
 
 
+def _is_on_training_data(curve: Any) -> bool:
+    results = [curve] if isinstance(curve, RetrainResult) else curve
+    return any(
+        isinstance(it, PruneResult | RetrainResult) and not it.is_validated for it in results
+    )
+
+
 def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:
-    """Plot accuracy against the number of parameters.
+    """Plot accuracy against the number of parameters. Results without validation are marked.
 
     Args:
         curves: One curve, or a dict of them by name. A curve is the result of
             ``prune_and_retrain``, a list of results of ``prune``, or ``(parameters, accuracy)`` pairs.
         ax: Where to draw.
     """
-    named = {
-        name: _points(curve)
-        for name, curve in (curves if isinstance(curves, Mapping) else {"": curves}).items()
-    }
+    given = curves if isinstance(curves, Mapping) else {"": curves}
+    given = {name: it if isinstance(it, RetrainResult) else list(it) for name, it in given.items()}
+    named = {name: _points(curve) for name, curve in given.items()}
+    seen = {name for name, curve in given.items() if _is_on_training_data(curve)}
     ax = axes_or_new(ax)
     lines = [
         ax.plot([n for n, _ in points], [100 * a for _, a in points], marker="o")[0]
@@ -70,8 +77,8 @@ def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:
     ]
     ax.xaxis.set_major_formatter("{x:,.0f}")
     if isinstance(curves, Mapping):
-        _legend(ax, lines, list(map(str, named)))
-    return _finish(ax, "parameters", "accuracy (%)")
+        _legend(ax, lines, [f"{name}, training" if name in seen else str(name) for name in named])
+    return _finish(ax, "parameters", "training " * (len(seen) == len(named)) + "accuracy (%)")
 
 
 def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: Axes = None) -> Axes:

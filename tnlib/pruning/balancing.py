@@ -1,6 +1,5 @@
 """Balanced truncation: ranks the directions of each bond, and projects the weakest away."""
 
-import copy
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tnlib.checkpoint.attachments import copy_of
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.chains import exact
 from tnlib.linalg.splitting import thin_svd
@@ -63,7 +63,7 @@ class Balancing:
 
     def pruned(self, level: int) -> nn.Module:
         """Return a pruned copy of the model."""
-        model = copy.deepcopy(self.model)
+        model = copy_of(self.model)
         tensors: dict[Node, Tensor] = {}
         for i, (bond, rank) in enumerate(zip(find_bonds(model), self.ranks(level), strict=True)):
             if rank < self.sizes[i]:

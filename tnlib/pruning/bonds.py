@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor, nn
 
+from tnlib.checkpoint.attachments import own_parameters
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.contraction import ends_of
 from tnlib.modules import n_parameters
@@ -33,20 +34,29 @@ Bond = tuple[End, End]
 
 
 def find_bonds(model: nn.Module) -> list[Bond]:
-    """Return the prunable bonds of all layers. Copies of a model have them in the same order."""
+    """Return the prunable bonds of all layers. Copies of a model have them in the same order.
+
+    Cores that are tied, masked or parametrized keep their sizes, as new ones would undo that.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     layers = [
         m for m in model.modules() if isinstance(m, TensorNetwork) and hasattr(m, "prunable_bonds")
     ]
-    bonds = []
-    for edge in (edge for layer in layers for edge in layer.prunable_bonds()):  # type: ignore[operator]
-        first, second = ends_of(edge)
-        bonds.append((End(first, edge.axis1.num), End(second, edge.axis2.num)))
+    bonds, own = [], own_parameters(model)
+    for layer in layers:
+        held = {node for node in layer.leaf_nodes.values() if id(node._like()) not in own}
+        if layer.packed and any(node.is_parameter() for node in held):
+            continue  # All its cores are packed anew together.
+        for edge in layer.prunable_bonds():  # type: ignore[operator]
+            first, second = ends_of(edge)
+            if held.isdisjoint((first, second)):
+                bonds.append((End(first, edge.axis1.num), End(second, edge.axis2.num)))
     if not bonds:
         raise ValueError(
             f"{type(model).__name__} has no bonds to prune. Pruning needs a tensor-network layer "
-            "whose cores are separate parameters; tnlib.tensorize makes some from linear layers"
+            "whose cores are separate parameters, and are not tied, masked or parametrized; "
+            "tnlib.tensorize makes some from linear layers"
         )
     return bonds
 

@@ -17,7 +17,7 @@ from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
 from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
-from tnlib.training.cleaning import length, select
+from tnlib.training.cleaning import call, length, parts, select
 
 Factors = list[tuple[Tensor, Tensor]]
 
@@ -41,9 +41,9 @@ def _probe(output: Tensor, are_logits: bool, generator: torch.Generator) -> Tens
 
 def _gradients(model: nn.Module, x: Any, are_logits: bool, parameters: list[Tensor]) -> Any:
     generator, n_samples = torch.Generator().manual_seed(0), length(x)
-    device = (x[0] if isinstance(x, list) else x).device
+    device = parts(x)[0].device
     for rows in (torch.arange(N_SAMPLES, device=device) % n_samples).split(_BATCH_SIZE):
-        output = model(select((x, None), rows)[0])
+        output = call(model, select((x, None), rows)[0])
         probe = _probe(output.detach(), are_logits, generator)
         yield torch.autograd.grad(output, parameters, probe, materialize_grads=True)
 

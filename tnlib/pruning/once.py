@@ -1,28 +1,40 @@
 """Pruning without retraining."""
 
-import copy
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import nn
 
+from tnlib.checkpoint.attachments import copy_of, running_eagerly
 from tnlib.devices import DeviceLike, usable
 from tnlib.linalg.chains import exact
-from tnlib.modules import in_mode, n_parameters
+from tnlib.modules import in_mode, n_parameters, unwrapped
+from tnlib.provenance import provenance_of, update_provenance
 from tnlib.pruning import metrics
 from tnlib.pruning.balancing import Balancing
-from tnlib.pruning.bonds import find_bonds
+from tnlib.pruning.bonds import find_bonds, sizes_of
+from tnlib.pruning.validation import (
+    SeenDataError,
+    check_start,
+    data_name,
+    doubt_about,
+    judged,
+    note_unknown_training,
+    passes,
+    sample_of,
+    unseen_share,
+)
 from tnlib.sizes import positive
-from tnlib.training.evaluation import BATCH_SIZE, Evaluation, measure
+from tnlib.training.cleaning import call
+from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.inference import infer_task
-from tnlib.training.loop import HELD_OUT
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors, as_source
-from tnlib.training.tasks import Loss, Task
+from tnlib.training.tasks import Loss, Task, TaskName
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +53,8 @@ class PruneResult:
             without targets.
         after: The same after pruning.
         spectra: For each bond, the importance of its directions.
+        is_validated: Whether ``before`` and ``after`` are from data that the model was not
+            trained on. If not, they flatter it.
     """
 
     model: nn.Module
@@ -52,6 +66,7 @@ class PruneResult:
     before: Evaluation | None
     after: Evaluation | None
     spectra: list[np.ndarray] = field(compare=False)
+    is_validated: bool
 
     @property
     def accuracy_before(self) -> float | None:
@@ -68,7 +83,8 @@ class PruneResult:
             f"error {self.error:.3g}",
         ]
         if self.before and self.after:
-            parts.append(f"{self.before.headline} -> {self.after.headline.split()[1]}")
+            change = f"{self.before.headline} -> {self.after.headline.split()[1]}"
+            parts.append(f"{data_name(self.is_validated)} {change}")
         return f"PruneResult({', '.join(parts)})"
 
 
@@ -83,13 +99,6 @@ def budget_of(model: nn.Module, max_params: int | None, keep: float | None) -> i
     return None if max_params is None else positive("max_params", max_params)
 
 
-def within(result: Evaluation, reference: Evaluation, max_drop: float) -> bool:
-    """Return whether accuracy fell, or else the loss rose relatively, by at most ``max_drop``."""
-    if result.accuracy is None or reference.accuracy is None:
-        return result.loss <= reference.loss + max_drop * abs(reference.loss)
-    return result.accuracy >= reference.accuracy - max_drop - 1e-12
-
-
 def prune(
     model: nn.Module,
     data: Any = None,
@@ -99,6 +108,7 @@ def prune(
     max_drop: float | None = None,
     rank: int | None = None,
     validation: Any = None,
+    task: TaskName | None = None,
     loss: Loss | None = None,
     device: DeviceLike = None,
 ) -> PruneResult:
@@ -115,7 +125,10 @@ def prune(
         max_drop: Instead of a size: prune as far as the validation accuracy falls by at most this,
             so 0.01 is one point. Where there is no accuracy, it bounds the loss's relative rise.
         rank: The largest size of any bond, alone or together with one of the above.
-        validation: Data on which to measure. For ``max_drop``, it defaults to a tenth of ``data``.
+        validation: Data on which to measure, or a share of ``data``. ``max_drop`` needs data that
+            the model was not trained on, and by default takes the share that ``fit`` held out.
+        task: As for ``fit``. Without targets, outputs count as logits only if this, or the task
+            that the model was trained for, is ``"classification"``.
         loss: As for ``fit``.
         device: Where to compute, and to put the result. By default, where the model is.
     """
@@ -127,54 +140,90 @@ def prune(
         raise ValueError(f"max_drop must be a fraction in [0, 1), got {max_drop}")
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise ValueError("the model has weights that are NaN or infinite")
-    with torch.inference_mode(False):
-        model = copy.deepcopy(model).to(device if device is None else usable(device))
-        source = None if data is None else as_source(data, model)
-        judge = None if validation is None else as_source(validation, model)
-        if max_drop is not None and judge is None and source is not None:
-            source, judge = source.split(HELD_OUT)
-        sample = None if source is None else Tensors(source.clean, source.sample(metrics.N_SAMPLES))
-        rank = None if rank is None else positive("rank", rank)
-        return _prune(model, sample, judge or sample, loss, budget, max_drop, rank)
+    if task not in (None, *get_args(TaskName)):
+        raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
+    rank = None if rank is None else positive("rank", rank)
+    with torch.inference_mode(False), running_eagerly(model):
+        model = copy_of(model).to(device if device is None else usable(device))
+        note_unknown_training(model)
+        if task is not None:
+            update_provenance(model, task=task)
+        sample, judge, doubt = _data(model, data, validation, max_drop is not None)
+        settled = _task(model, judge, loss, task)
+        if max_drop is not None and settled is None:
+            raise ValueError("max_drop needs data or validation data with targets")
+        if max_drop is not None and doubt:
+            raise SeenDataError(doubt)
+        return _prune(model, sample, judge, settled, budget, max_drop, rank, doubt is None)
+
+
+def _data(
+    model: nn.Module, data: Any, validation: Any, has_floor: bool
+) -> tuple[Tensors | None, Source | None, str | None]:
+    """Return a sample to prune by, data to measure on, and why that is no validation data."""
+    source = None if data is None else as_source(data, model)
+    judge: Source | None = None
+    doubt: str | None = "there is no validation data"
+    is_share = isinstance(validation, float) or (validation is None and has_floor)
+    if is_share and source is not None:
+        source, judge, doubt = unseen_share(model, source, validation)
+    elif validation is not None:
+        judge = as_source(validation, model)
+        doubt = doubt_about(model, judge, source)
+    sample = None if source is None else sample_of(source)
+    return sample, judge or sample, doubt
+
+
+def _task(
+    model: nn.Module, judge: Source | None, loss: Loss | None, task: TaskName | None
+) -> Task | None:
+    """Return the task, or None if there is nothing to measure."""
+    has_loss = loss is not None or hasattr(unwrapped(model), "suggested_loss")
+    if judge is None or (judge.sample(1)[1] is None and not has_loss):
+        return None
+    return infer_task(model, judge, loss, task)
 
 
 def _prune(
     model: nn.Module,
     sample: Tensors | None,
     judge: Source | None,
-    loss: Loss | None,
+    task: Task | None,
     budget: int | None,
     max_drop: float | None,
     rank: int | None,
+    is_validated: bool,
 ) -> PruneResult:
-    task = None
-    if judge is not None and (
-        judge.sample(1)[1] is not None or loss or hasattr(model, "suggested_loss")
-    ):
-        task = infer_task(model, judge, loss)
-
     def evaluate(candidate: nn.Module) -> Any:
-        return None if task is None or judge is None else measure(candidate, judge, task, World())
+        return None if task is None or judge is None else judged(candidate, judge, task, World())
 
-    before, balancing = evaluate(model), Balancing(model, _factors(model, sample, task), rank)
+    before = evaluate(model)
+    if max_drop is not None:
+        check_start(before)
+    balancing = Balancing(model, _factors(model, sample, task), rank)
     level = balancing.top if budget is None else balancing.level_within(budget)
     if max_drop is not None:
-        if before is None:
-            raise ValueError("max_drop needs data or validation data with targets")
         level = bisect_left(
-            range(level),
+            range(level + 1),
             True,
-            key=lambda k: within(evaluate(balancing.pruned(k)), before, max_drop),
+            key=lambda k: passes(evaluate(balancing.pruned(k)), before, max_drop),
         )
-    small = balancing.pruned(level)
-    error = balancing.discarded(level) if sample is None else _output_error(model, small, sample)
-    sizes = (
-        balancing.sizes,
-        balancing.ranks(level).tolist(),
-        n_parameters(model),
-        n_parameters(small),
+    if level > balancing.top and rank is not None and rank < max(balancing.sizes):
+        raise ValueError(f"rank={rank} alone loses more than max_drop={max_drop}; relax either")
+    # Past the top, no level keeps to the floor.
+    small = model if level > balancing.top else balancing.pruned(level)
+    return PruneResult(
+        model=small,
+        ranks_before=balancing.sizes,
+        ranks=sizes_of(find_bonds(small)),
+        parameters_before=n_parameters(model),
+        parameters=n_parameters(small),
+        error=balancing.discarded(level) if sample is None else _output_error(model, small, sample),
+        before=before,
+        after=evaluate(small),
+        spectra=balancing.spectra,
+        is_validated=is_validated,
     )
-    return PruneResult(small, *sizes, error, before, evaluate(small), balancing.spectra)
 
 
 def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> metrics.Factors:
@@ -182,9 +231,9 @@ def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> met
         return metrics.from_weights(find_bonds(model))
     x = sample.sample(sample.n_samples)[0]
     with torch.no_grad(), in_mode(model, False):
-        output = model(sample.sample(1)[0])
-    # Without targets, a row of outputs is taken for logits.
-    are_logits = output.ndim == 2 and output.shape[1] > 1 and (task is None or task.has_accuracy)
+        output = call(model, sample.sample(1)[0])
+    name = provenance_of(model).task if task is None else task.name
+    are_logits = output.ndim == 2 and output.shape[1] > 1 and name == "classification"
     frozen = [
         p
         for p in model.parameters()
@@ -202,7 +251,7 @@ def _output_error(model: nn.Module, small: nn.Module, sample: Source) -> float:
     error = size = 0.0
     with torch.no_grad(), in_mode(model, False), in_mode(small, False):
         for x, _ in sample.batches(BATCH_SIZE):
-            output = exact(model(x))
-            error += float((exact(small(x)) - output).norm()) ** 2
+            output = exact(call(model, x))
+            error += float((exact(call(small, x)) - output).norm()) ** 2
             size += float(output.norm()) ** 2
     return math.sqrt(error / size) if size else 0.0

@@ -1,6 +1,5 @@
 """Rounds of pruning and retraining."""
 
-import copy
 import math
 import sys
 import time
@@ -12,33 +11,48 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from tnlib.checkpoint.attachments import copy_of
 from tnlib.devices import DeviceLike, usable
 from tnlib.modules import n_parameters
 from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
-from tnlib.pruning.once import budget_of, prune, within
+from tnlib.pruning.once import budget_of, prune
+from tnlib.pruning.validation import (
+    SeenDataError,
+    Split,
+    check_start,
+    data_name,
+    doubt_about,
+    judged,
+    note_unknown_training,
+    passes,
+    unseen_share,
+)
 from tnlib.sizes import positive
-from tnlib.training.evaluation import Evaluation, measure
+from tnlib.training.evaluation import Evaluation
 from tnlib.training.history import History
 from tnlib.training.inference import infer_task
-from tnlib.training.loop import HELD_OUT, fit, training_data
-from tnlib.training.processes import current_world
-from tnlib.training.tasks import Loss
+from tnlib.training.loop import fit, training_data
+from tnlib.training.processes import World, current_world
+from tnlib.training.sources import Loader, Source, as_source
+from tnlib.training.tasks import Loss, TaskName
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
 
 
 @dataclass(frozen=True)
 class Round:
-    """One round, measured on the validation data.
+    """One round, measured on the validation data, or else on training data.
 
     Attributes:
         parameters: The size after pruning.
         pruned: The result before retraining.
-        retrained: The result of the best epoch; with validation data of your own, or of the weights
+        retrained: The result after it. With validation, that of the best epoch, or of the weights
             before retraining if those are better.
         accepted: Whether it stayed above the floor, so that the next round starts from it.
         history: Of the retraining.
         seconds: The time that the round took.
+        is_validated: Whether the results are from data that the model was not trained on. If not,
+            they flatter it, and decide nothing.
     """
 
     parameters: int
@@ -47,23 +61,26 @@ class Round:
     accepted: bool
     history: History
     seconds: float
+    is_validated: bool
 
     def __str__(self) -> str:
         return (
-            f"{self.parameters:>9,} parameters: {self.pruned.headline} pruned, "
+            f"{self.parameters:>9,} parameters: {data_name(self.is_validated)} "
+            f"{self.pruned.headline} pruned, "
             f"{self.retrained.headline.split()[1]} retrained, {self.seconds:.1f} s"
         ) + ("" if self.accepted else " (rejected)")
 
 
 @dataclass(frozen=True, repr=False)
 class RetrainResult:
-    """The smallest model that was accepted, and each round on the way."""
+    """The smallest model that was accepted, and each round on the way; see ``Round``."""
 
     model: nn.Module
     parameters_before: int
     before: Evaluation
     after: Evaluation
     rounds: list[Round]
+    is_validated: bool
 
     @property
     def parameters(self) -> int:
@@ -78,7 +95,8 @@ class RetrainResult:
         return self.after.accuracy
 
     def __repr__(self) -> str:
-        start = f"{self.parameters_before:>9,} parameters: {self.before.headline}"
+        name = data_name(self.is_validated)
+        start = f"{self.parameters_before:>9,} parameters: {name} {self.before.headline}"
         return "\n".join([start, *map(str, self.rounds)])
 
 
@@ -95,6 +113,7 @@ def prune_and_retrain(
     final_epochs: int | None = None,
     validation: Any = None,
     batch_size: int | None = None,
+    task: TaskName | None = None,
     loss: Loss | None = None,
     device: DeviceLike = None,
     progress: bool = True,
@@ -103,7 +122,8 @@ def prune_and_retrain(
     """Prune a copy of a model step by step, and retrain it after each step.
 
     Give a size, a floor, or both. A round that ends below the floor is rejected, and a smaller
-    step is tried. With no target at all, the floor is ``max_drop=0.005``.
+    step is tried. With no target at all, the floor is ``max_drop=0.005``. A floor needs
+    validation data that the model was not trained on.
 
     Args:
         model: As for ``prune``. It stays as it is.
@@ -115,9 +135,10 @@ def prune_and_retrain(
         step: The share of the parameters that a round keeps, at least.
         epochs: Epochs of retraining in each round.
         final_epochs: Those of the round that reaches the size. By default, ``3 * epochs``.
-        validation: Data to judge by, or a share of ``data`` to hold out; by default a tenth. Data
-            that the model was trained on flatters the start, so prefer unseen data for a floor.
+        validation: Data to judge by, or a share of ``data`` to hold out. By default, the share that
+            ``fit`` held out of it, if there is one.
         batch_size: As for ``fit``.
+        task: As for ``fit``.
         loss: As for ``fit``.
         device: Where to compute, and to put the result. By default, where the model is.
         progress: Whether to report on the way.
@@ -134,38 +155,44 @@ def prune_and_retrain(
     )
     if (budget, min_accuracy, max_drop) == (None, None, None):
         max_drop = 0.005
+    has_floor = (min_accuracy, max_drop) != (None, None)
     world, count = current_world(), n_parameters(model)
-    best = copy.deepcopy(model).to(device if device is None else usable(device))
-    share = HELD_OUT if validation is None else validation
-    source, judge, batch_size = training_data(best, data, share, batch_size)
-    assert judge is not None
-    task = infer_task(best, source, loss)
-    if min_accuracy is not None and not task.has_accuracy:
+    best = copy_of(model).to(device if device is None else usable(device))
+    note_unknown_training(best)
+    whole = as_source(data, best, batch_size)
+    settled = infer_task(best, whole, loss, task)
+    if min_accuracy is not None and not settled.has_accuracy:
         raise ValueError("min_accuracy needs a classification task; use max_drop")
-    before = after = measure(best, judge, task, world)
-    fit_options.update(validation=judge, batch_size=batch_size, loss=loss, progress=progress)
+    source, judge, doubt = _split(best, whole, validation, world)
+    if has_floor and doubt:
+        raise SeenDataError(doubt)
+    before = after = judged(best, judge, settled, world)
+    if has_floor:
+        check_start(before)
+    if isinstance(whole, Loader):  # A share of a loader's data keeps its batch size.
+        batch_size = training_data(best, whole, None, batch_size)[2]
+    meaning: dict[str, Any] = {"task": settled.name, "loss": loss}
+    fit_options.update(meaning, batch_size=batch_size, progress=progress)
+    fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.
 
     def run_round(size: int) -> tuple[nn.Module, Round]:
-        started, small = time.perf_counter(), copy.deepcopy(best)
+        started, small = time.perf_counter(), copy_of(best)
         state = world.from_main(
-            lambda: prune(best, source, max_params=size, loss=loss).model.cpu().state_dict()
+            lambda: prune(best, source, max_params=size, **meaning).model.cpu().state_dict()
         )
         small.load_state_dict(state)
-        pruned = measure(small, judge, task, world)
-        history = fit(
-            small, source, epochs=final_epochs if size == budget else epochs, **fit_options
-        )
-        result = measure(small, judge, task, world)
-        # Data that the model has seen favours the weights from before retraining, wrongly.
-        if not isinstance(share, float) and pruned.score > result.score:
+        pruned = result = judged(small, judge, settled, world)
+        history = History()
+        if math.isfinite(pruned.loss) or not has_floor:
+            n_epochs = final_epochs if size == budget else epochs
+            history = fit(small, source, epochs=n_epochs, **fit_options)
+            result = judged(small, judge, settled, world)
+        if not doubt and math.isfinite(pruned.loss) and not result.score >= pruned.score:
             small.load_state_dict(state)
             result = pruned
-        good = (result.accuracy or 0) >= (min_accuracy or 0) and (
-            max_drop is None or within(result, before, max_drop)
-        )
-        return small, Round(
-            n_parameters(small), pruned, result, good, history, time.perf_counter() - started
-        )
+        good = not has_floor or passes(result, before, max_drop, min_accuracy)
+        seconds = time.perf_counter() - started
+        return small, Round(n_parameters(small), pruned, result, good, history, seconds, not doubt)
 
     rounds, goal = [], budget or smallest
     while n_parameters(best) > goal:
@@ -180,7 +207,16 @@ def prune_and_retrain(
             best, after = small, record.retrained
         elif (step := math.sqrt(max(step, ratio))) > _SMALLEST_STEP:
             break
-    return RetrainResult(best, count, before, after, rounds)
+    return RetrainResult(best, count, before, after, rounds, not doubt)
+
+
+def _split(model: nn.Module, whole: Source, validation: Any, world: World) -> Split:
+    if validation is None or isinstance(validation, int | float):
+        return unseen_share(model, whole, validation)
+    judge = as_source(validation, model)
+    # With sharded data each process has its own evidence, and all must decide alike.
+    doubts = world.gathered(doubt_about(model, judge, whole, retrains=True))
+    return Split(whole, judge, next(filter(None, doubts), None))
 
 
 def _check_options(

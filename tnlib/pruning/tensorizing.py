@@ -1,31 +1,51 @@
 """Turns the linear layers of a trained network into matrix product operators."""
 
-import copy
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from torch import nn
 
+from tnlib.checkpoint.attachments import copy_of, named_modules, plain, take_hooks
 from tnlib.models import MPOLinear
 from tnlib.modules import n_parameters
+from tnlib.provenance import Provenance, provenance_of, update_provenance
 from tnlib.pruning.once import budget_of, prune
+from tnlib.training.tasks import TaskName
 
 
-def _linear_layers(module: nn.Module, names: Sequence[str] | None) -> list[str]:
-    """Subclasses of ``nn.Linear``, and layers with tied weights, are left alone."""
+def _linear_layers(module: nn.Module, names: Sequence[str] | None) -> dict[str, Any]:
+    """Subclasses of ``nn.Linear``, and layers with tied, masked or derived weights, are left alone."""
     uses = Counter[Any](
         parameter for _, parameter in module.named_parameters(remove_duplicate=False)
     )
-    found = [
-        name for name, m in module.named_modules() if type(m) is nn.Linear and uses[m.weight] == 1
-    ]
-    if not found or not set(names or ()) <= set(found):
+    found = {
+        name: m
+        for name, m in named_modules(module)
+        if type(m) is nn.Linear
+        and all(uses[it] == 1 for it in (m.weight, m.bias) if it is not None)
+    }
+    wanted = list(found if names is None else map(plain, names))
+    if not found or not set(wanted) <= set(found):
         raise ValueError(
-            f"the linear layers that can be tensorized are {found}"
+            f"the linear layers that can be tensorized are {list(found)}"
             + (f", got {list(names)}" if names else "")
+            + "; those with tied, masked or parametrized weights stay dense"
         )
-    return found if names is None else list(names)
+    return {name: found[name] for name in wanted}
+
+
+def _with_layers(module: nn.Module, layers: dict[nn.Module, nn.Module]) -> nn.Module:
+    """Return a copy in which some layers are replaced, and keep their hooks and provenance."""
+    for old, new in layers.items():
+        take_hooks(new, old)
+    converted = copy_of(module, layers)
+    copies = dict(named_modules(converted))
+    for name, part in named_modules(module):
+        if (facts := provenance_of(part)) != Provenance():
+            update_provenance(copies[name], **asdict(facts))
+    return converted
 
 
 def tensorize(
@@ -37,6 +57,7 @@ def tensorize(
     keep: float | None = None,
     layers: Sequence[str] | None = None,
     n_cores: int | None = None,
+    task: TaskName | None = None,
 ) -> nn.Module:
     """Return a copy of a module, with ``MPOLinear`` layers for its ``nn.Linear`` ones.
 
@@ -51,23 +72,20 @@ def tensorize(
         keep: The same as a fraction of the module's size.
         layers: The names of the layers to convert. By default, all.
         n_cores: See ``MPOLinear``.
+        task: As for ``prune``.
     """
-    names, budget = _linear_layers(module, layers), budget_of(module, max_params, keep)
+    dense, budget = _linear_layers(module, layers), budget_of(module, max_params, keep)
     if budget is None and rank is None:
         raise ValueError("give a target: rank, max_params or keep")
-    dense: dict[str, Any] = {name: module.get_submodule(name) for name in names}
     cap = rank if data is None else None
     exact = {
         name: MPOLinear.from_linear(layer, cap, n_cores=n_cores) for name, layer in dense.items()
     }
     while exact:
-        converted = copy.deepcopy(module, {id(dense[name]): layer for name, layer in exact.items()})
-        result = prune(converted, data, max_params=budget, rank=rank).model
-        larger = [
-            name
-            for name in exact
-            if n_parameters(result.get_submodule(name)) >= n_parameters(dense[name])
-        ]
+        converted = _with_layers(module, {dense[name]: layer for name, layer in exact.items()})
+        result = prune(converted, data, max_params=budget, rank=rank, task=task).model
+        pruned = dict(named_modules(result))
+        larger = [name for name in exact if n_parameters(pruned[name]) >= n_parameters(dense[name])]
         if layers is not None or not larger:
             return result
         exact = {name: layer for name, layer in exact.items() if name not in larger}

@@ -36,23 +36,25 @@ class Sketch:
         counts: How often each of the smallest row hashes occurred.
         n_samples: The number of samples.
         is_partial: Whether there were also other samples, of which nothing is known.
+        size: The most hashes that it keeps.
     """
 
     counts: dict[int, int] = field(default_factory=dict)
     n_samples: int = 0
     is_partial: bool = False
+    size: int = _N_HASHES
 
     @property
     def limit(self) -> float:
         """The largest hash that can be looked up."""
-        return max(self.counts) if len(self.counts) == _N_HASHES else math.inf
+        return max(self.counts) if len(self.counts) == self.size else math.inf
 
 
 class Sketcher:
     """Sketches inputs, given all at once or batch by batch. ``add`` rarely waits for the device."""
 
-    def __init__(self) -> None:
-        self._done = Sketch()
+    def __init__(self, size: int = _N_HASHES) -> None:
+        self._done = Sketch(size=size)
         self._pending: list[Tensor] = []
 
     def add(self, x: Any) -> None:
@@ -64,8 +66,9 @@ class Sketcher:
     def sketch(self) -> Sketch:
         if self._pending:
             hashes = _scrambled(torch.cat(self._pending).cpu().numpy().view(np.uint32))
-            smallest = (part[:_N_HASHES].tolist() for part in np.unique(hashes, return_counts=True))
-            new = Sketch(dict(zip(*smallest, strict=True)), len(hashes))
+            size = self._done.size
+            smallest = (part[:size].tolist() for part in np.unique(hashes, return_counts=True))
+            new = Sketch(dict(zip(*smallest, strict=True)), len(hashes), size=size)
             self._done, self._pending = _merged([self._done, new], sum), []
         return self._done
 
@@ -104,11 +107,13 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
 
 def _merged(sketches: Sequence[Sketch], combine: Any) -> Sketch:
     """``combine`` is ``sum`` for parts of one data set, and ``max`` for sets that may be the same."""
-    hashes = sorted({key for sketch in sketches for key in sketch.counts})[:_N_HASHES]
+    size = min(sketch.size for sketch in sketches)
+    hashes = sorted({key for sketch in sketches for key in sketch.counts})[:size]
     return Sketch(
         {key: combine([sketch.counts.get(key, 0) for sketch in sketches]) for key in hashes},
         combine([sketch.n_samples for sketch in sketches]),
         any(sketch.is_partial for sketch in sketches),
+        size,
     )
 
 

@@ -1,0 +1,147 @@
+"""Finds data that a model was not trained on, and judges pruned models on it."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from tnlib.pruning.metrics import N_SAMPLES
+from tnlib.training.evaluation import Evaluation, measure
+from tnlib.training.processes import World
+from tnlib.training.seen import Sketch, Sketcher, overlaps, remember, seen_by
+from tnlib.training.sources import Source, Tensors
+from tnlib.training.tasks import Task
+
+_MOST_COMPARED = 2**17  # Rows that are compared one by one, where both data sets are at hand.
+
+
+class SeenDataError(ValueError):
+    """A floor was asked for, but the model may have been trained on the data that would judge it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"a floor (max_drop or min_accuracy) needs unseen data, but {cause}. Pass other samples "
+            "as validation=(x, y), or train with fit(..., validation=0.1), or ask for a size"
+        )
+        self.cause = cause
+
+
+class Split(NamedTuple):
+    """Samples to prune and retrain with, and samples to measure on.
+
+    Attributes:
+        doubt: Why ``judge`` is no validation data, or None if it is.
+    """
+
+    source: Source
+    judge: Source
+    doubt: str | None
+
+
+def sample_of(source: Source) -> Tensors:
+    return Tensors(source.clean, source.sample(N_SAMPLES))
+
+
+def _sketch(source: Source, **options: Any) -> Sketch:
+    sketcher = Sketcher(**options)
+    for x, _ in source.peek():
+        sketcher.add(x)
+    return sketcher.sketch()
+
+
+def was_seen(model: nn.Module, data: Source) -> bool:
+    """Return whether ``fit`` is known to have trained a model, or a part of it, on this data."""
+    sketch = _sketch(data)
+    return any(overlaps(seen_by(module), sketch) for module in model.modules())
+
+
+def note_unknown_training(model: nn.Module) -> None:
+    """Record that a trained model without a sketch has seen more than any later ``fit`` shows."""
+    if not seen_by(model).counts:
+        remember(model, Sketch(is_partial=True))
+
+
+def doubt_about(
+    model: nn.Module, judge: Source, source: Source | None, *, retrains: bool = False
+) -> str | None:
+    """Return why the given validation data is not unseen, or None if nothing shows that."""
+    if was_seen(model, judge):
+        return "the model was trained on the validation data, or on part of it"
+    if source is None:
+        return None
+    if not isinstance(source, Tensors):  # Reading all of it could take longer than pruning.
+        source = sample_of(source)
+    seen = seen_by(model)
+    is_training_data = retrains or seen.is_partial or not seen.counts or seen == _sketch(source)
+    if is_training_data and overlaps(*[_sketch(it, size=_MOST_COMPARED) for it in (source, judge)]):
+        return "the validation data repeats samples of the training data"
+    return None
+
+
+def _split_of_fit(model: nn.Module, whole: Source) -> Split | None:
+    """Return the split that ``fit`` made of this data, if the model has seen only its first part.
+
+    Data that the sketch does not recognize may still be the training data, scaled or augmented.
+    So a share counts as unseen only if the model was trained on exactly the samples that are left.
+    """
+    seen = seen_by(model)
+    try:
+        rest, held = whole.split(1 - seen.n_samples / whole.n_samples)
+    except ValueError:  # No samples would be left over, or this loader cannot be split.
+        return None
+    return Split(rest, held, None) if seen == _sketch(rest) and not was_seen(model, held) else None
+
+
+def unseen_share(model: nn.Module, whole: Source, share: float | None = None) -> Split:
+    """Hold out a share: by default the one that ``fit`` held out of this data, if there is one."""
+    doubt: str | None = None
+    if any(seen_by(module).is_partial for module in model.modules()):
+        doubt = "nothing records all that the model was trained on"
+    elif (split := _split_of_fit(model, whole)) is None:
+        doubt = "fit held out none of this data"
+    elif share is None:
+        return split
+    elif round(share * whole.n_samples) > split.judge.n_samples:  # Smaller shares lie within it.
+        doubt = f"fit held out only {split.judge.n_samples:,} samples of this data"
+    source, judge = (whole, sample_of(whole)) if share is None else whole.split(share)
+    return Split(source, judge, doubt)
+
+
+def judged(model: nn.Module, data: Source, task: Task, world: World) -> Evaluation:
+    """Like ``measure``, but the loss is NaN if any output is not finite, which a loss may hide."""
+    finite: list[Tensor] = []
+    with model.register_forward_hook(lambda _, __, output: finite.append(output.isfinite().all())):
+        result = measure(model, data, task, world)
+    return result if all(world.gathered(all(finite))) else replace(result, loss=math.nan)
+
+
+def check_start(before: Evaluation) -> None:
+    if not math.isfinite(before.loss):
+        raise ValueError(
+            "the model's outputs or loss are NaN or infinite on the validation data, so it cannot "
+            "be held to a floor"
+        )
+
+
+def passes(
+    result: Evaluation,
+    before: Evaluation,
+    max_drop: float | None,
+    min_accuracy: float | None = None,
+) -> bool:
+    """Return whether a result is finite and keeps to the floors.
+
+    ``max_drop`` bounds the fall of the accuracy, or where there is none, the loss's relative rise.
+    """
+    if not math.isfinite(result.loss) or (result.accuracy or 0) < (min_accuracy or 0):
+        return False
+    if max_drop is None:
+        return True
+    if result.accuracy is None or before.accuracy is None:
+        return result.loss <= before.loss + max_drop * abs(before.loss)
+    return result.accuracy >= before.accuracy - max_drop - 1e-12
+
+
+def data_name(is_validated: bool) -> str:
+    return "validation" if is_validated else "training"
