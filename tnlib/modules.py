@@ -47,3 +47,31 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """Return the norms whose running statistics must not move.
+
+    A norm is frozen if its parameters are, or if it is in eval mode while the model is not. A model
+    in eval mode, as ``load`` returns it, says nothing about its norms.
+    """
+    is_training = unwrapped(model).training
+    return [
+        norm
+        for norm in model.modules()
+        if getattr(norm, "track_running_stats", False)
+        and (
+            (is_training and not norm.training)
+            or {parameter.requires_grad for parameter in norm.parameters()} == {False}
+        )
+    ]
+
+
+@contextmanager
+def in_training(model: nn.Module) -> Iterator[None]:
+    """Switch to training mode, except for the norms that are frozen."""
+    frozen = frozen_norms(model)
+    with in_mode(model, True):
+        for norm in frozen:
+            norm.eval()
+        yield

@@ -13,6 +13,7 @@ from tnlib.embeddings import Poly, Unit
 from tnlib.models import MPS, MPSLayer
 
 QUIET = {"progress": False}
+pytestmark = pytest.mark.filterwarnings("ignore:x is uint8")
 
 
 def small_layer(out_dim=3, **options):
@@ -171,7 +172,7 @@ def test_a_given_recipe_is_followed_exactly(pixels):
 
 
 def test_early_stopping_ends_with_the_best_weights(pixels):
-    model, held_out = small_layer(), (pixels[0], (pixels[1] + 1) % 3)
+    model, held_out = small_layer(), (pixels[0] // 2 * 2, (pixels[1] + 1) % 3)
     history = tn.fit(model, pixels, epochs=60, validation=held_out, patience=2, **QUIET)
     assert history.stopped_early
     assert len(history) == history.best_epoch + 3

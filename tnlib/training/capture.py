@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.modules import device_of
+from tnlib.training.sharing import Share
 
 Results = tuple[Tensor, ...]
 _WARM_UP_STEPS = 3
@@ -25,7 +26,7 @@ def can_capture(model: nn.Module) -> bool:
 
 
 class Captured:
-    """Wraps ``gradients(x, y, weight)``. Batches of the first one's shape replay a graph.
+    """Wraps ``gradients(share)``. Batches of the first one's shape replay a graph.
 
     The first steps run as usual. If the last of them waits for the device, as an SVD does, the
     model cannot be captured and all later steps run as usual too.
@@ -37,12 +38,13 @@ class Captured:
         self.graph: Any = None
         self.n_warm, self.waits = 0, False
 
-    def __call__(self, x: Any, y: Any, weight: float) -> Results:
-        if self.waits or not isinstance(x, Tensor):
-            return self.gradients(x, y, weight)
+    def __call__(self, share: Share) -> Results:
+        x, y = share.x, share.y
+        if self.waits or not isinstance(x, Tensor) or y is None:
+            return self.gradients(share)
         self.inputs = self.inputs or (torch.empty_like(x), torch.empty_like(y))
         if (x.shape, y.shape) != tuple(fixed.shape for fixed in self.inputs):
-            return self.gradients(x, y, weight)
+            return self.gradients(share)
         for fixed, given in zip(self.inputs, (x, y), strict=True):
             fixed.copy_(given)
         with torch.cuda.device(x.device):
@@ -55,6 +57,10 @@ class Captured:
             parameter.grad = grad  # A batch of another shape may have replaced it.
         return tuple(result.clone() for result in self.results)
 
+    def _on_fixed_inputs(self) -> Results:
+        x, y = self.inputs
+        return self.gradients(Share(x, y, len(x)))
+
     def _warm_up(self) -> Results:
         self.n_warm += 1
         side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
@@ -63,7 +69,7 @@ class Captured:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                results = self.gradients(*self.inputs, 1.0)
+                results = self._on_fixed_inputs()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
@@ -75,5 +81,5 @@ class Captured:
         self.graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's, may go on using the device meanwhile.
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-            self.results = self.gradients(*self.inputs, 1.0)
+            self.results = self._on_fixed_inputs()
         self.grads = [parameter.grad for parameter in self.parameters]

@@ -2,13 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tnlib.models import BornMachine
 from tnlib.modules import device_of, dtype_of, unwrapped
 from tnlib.training.integers import IntegerReader, first_layer
 
@@ -48,6 +50,30 @@ def select(batch: Batch, rows: Any) -> Batch:
     return each(batch[0], pick), None if batch[1] is None else pick(batch[1])
 
 
+def moved(batch: Batch, device: torch.device | str) -> Batch:
+    x, y = batch
+    return each(x, lambda part: part.to(device)), None if y is None else y.to(device)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    xs, ys = zip(*batches, strict=True)
+    x = like(xs[0], [torch.cat(same) for same in zip(*map(parts, xs), strict=True)])
+    return x, None if ys[0] is None else torch.cat(ys)
+
+
+def row_shapes(batch: Batch) -> tuple[torch.Size, ...]:
+    """Return what batches must have in common to be joined."""
+    return tuple(part.shape[1:] for part in (*parts(batch[0]), batch[1]) if part is not None)
+
+
+def checksum(tensors: Iterable[Tensor | None], start: int = 0) -> int:
+    for tensor in tensors:
+        if tensor is not None:
+            values = tensor.resolve_conj().cpu().flatten().contiguous()
+            start = zlib.crc32(values.view(torch.uint8).numpy().data, start)
+    return start
+
+
 def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         tensor = values.detach()
@@ -70,6 +96,7 @@ class Cleaner:
         self.dtype, self.device = dtype_of(model), device_of(model)
         self.embedding = getattr(first_layer(model), "embedding", None)
         self.integers = IntegerReader(model)
+        self.takes_only_codes = isinstance(first_layer(model), BornMachine)
         arguments = inspect.signature(unwrapped(model).forward).parameters.values()
         named = [
             it for it in arguments if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
@@ -123,6 +150,12 @@ class Cleaner:
             if not x.is_floating_point():
                 return x
         low, high = _check_finite(x, "x")
+        if self.takes_only_codes:
+            if x.is_complex() or x.frac().any():
+                raise ValueError(
+                    "expected integers as x; binarize grey images first, as in x > 0.5"
+                )
+            return self.integers(x.long(), position, self.dtype)
         domain = getattr(self.embedding, "domain", None)
         if domain and (low < domain[0] - 1e-6 or high > domain[1] + 1e-6):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,16 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
 from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
-from tnlib.training.cleaning import call, length
+from tnlib.training.cleaning import Batch, call, joined, moved, row_shapes
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.inference import infer_task
 from tnlib.training.processes import World
+from tnlib.training.sharing import Share, shares
 from tnlib.training.sources import Source, as_source
 from tnlib.training.tasks import Loss, Task, TaskName
 
 BATCH_SIZE = 1024
+_MOST_OUTPUTS = 2**26  # That are kept for one call of a user's loss.
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ class Evaluation:
 
     @property
     def score(self) -> tuple[float, float]:
-        """A key by which better is larger: accuracy, then loss."""
+        """A key by which better is larger: accuracy, then loss. A loss that is not finite is worst."""
+        if not math.isfinite(self.loss):
+            return -math.inf, -math.inf
         return self.accuracy or 0.0, -self.loss
 
 
@@ -55,22 +60,24 @@ class Tally:
         self.losses: list[Tensor] = []
         self.correct: list[Tensor] = []
         self.counts: list[int] = []
+        self.n_ignored: Tensor | int = 0
 
-    def add(self, loss: Tensor, n_correct: Tensor, count: int) -> None:
+    def add(self, loss: Tensor, n_correct: Tensor, y: Tensor | None, count: int) -> None:
         if count:
             self.losses.append(loss)
             self.correct.append(n_correct)
             self.counts.append(count)
+            self.n_ignored += self.task.n_ignored(y)
 
     def result(self, world: World) -> Evaluation:
         sums = [0.0, 0.0, 0.0]
         if self.counts:
-            losses = torch.stack(self.losses).cpu().double() @ torch.tensor(self.counts).double()
+            counts = torch.tensor(self.counts, dtype=torch.float64)
+            losses = (torch.stack(self.losses).cpu().flatten() * counts).sum()
             sums = [float(losses), float(torch.stack(self.correct).sum()), sum(self.counts)]
-        loss, correct, count = world.total(sums, self.device)
-        return Evaluation(
-            loss / count, correct / count if self.task.has_accuracy else None, int(count)
-        )
+        loss, correct, count, ignored = world.total([*sums, float(self.n_ignored)], self.device)
+        accuracy = correct / max(1, count - ignored) if self.task.has_accuracy else None
+        return Evaluation(loss / count, accuracy, int(count))
 
 
 def measure(
@@ -79,11 +86,38 @@ def measure(
     """Evaluate, with the samples shared among the processes of ``world``."""
     tally = Tally(task, device_of(model))
     with torch.no_grad(), in_mode(model, False):
-        for batch in source.batches(batch_size, check=task.check):
-            (x, y), count = (batch, length(batch[0])) if source.is_sharded else world.share(batch)
-            output = call(model, x)
-            tally.add(task.loss(output, y), task.n_correct(output, y), count)
-    return tally.result(world)
+        results = _outputs(model, shares(source, world, batch_size, task.check), world)
+        for (output, y), count in results if task.custom is None else _in_one_piece(results):
+            tally.add(task.loss(output, y), task.n_correct(output, y), y, count)
+    return tally.result(World())
+
+
+def _outputs(model: nn.Module, own: Iterator[Share], world: World) -> Iterator[tuple[Batch, int]]:
+    """Yield outputs with their targets, and their number of samples, from every process."""
+    for x, y, count, _ in own:
+        output = call(model, x)
+        if world.size == 1:
+            yield (output, y), count
+            continue
+        for batch, n in world.gathered((moved((output, y), "cpu"), count)):
+            if n:
+                yield moved(batch, output.device), n
+
+
+def _in_one_piece(results: Iterator[tuple[Batch, int]]) -> Iterator[tuple[Batch, int]]:
+    """Join the batches of each shape. With class weights, a loss is no mean of its batches' losses."""
+    held: dict[Any, list[Batch]] = {}
+    size = 0
+    for (output, y), count in results:
+        if output.shape[:1] != (count,):  # Such as a model that returns its own loss.
+            yield (output, y), count
+            continue
+        held.setdefault(row_shapes((output, y)), []).append((output, y))
+        size += output.numel()
+        if size > _MOST_OUTPUTS:
+            yield from ((whole, len(whole[0])) for whole in map(joined, held.values()))
+            held, size = {}, 0
+    yield from ((whole, len(whole[0])) for whole in map(joined, held.values()))
 
 
 def on_device(model: nn.Module, device: DeviceLike) -> nn.Module:
@@ -108,7 +142,8 @@ def evaluate(
         model: Any module.
         data: As for ``fit``.
         task: As for ``fit``.
-        loss: ``loss(output, y)``, a mean over the batch. By default, as for ``fit``.
+        loss: ``loss(output, y)``, as for ``fit``. It gets all outputs at once, so that class weights
+            count as they should.
         batch_size: Samples per call. A ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """

@@ -14,6 +14,8 @@ class History:
         accuracy: The training accuracy, likewise.
         val_loss: The loss on the validation data after the epoch.
         val_accuracy: The accuracy on it.
+        seen_loss: Takes the place of ``val_loss`` if the model has been trained on that data.
+        seen_accuracy: Likewise for ``val_accuracy``.
         lr: The learning rate of the first parameter group at the epoch's last step.
         seconds: The time that the epoch took.
         best_epoch: With validation, the index of the epoch that did best.
@@ -28,20 +30,22 @@ class History:
     seconds: list[float] = field(default_factory=list)
     best_epoch: int | None = None
     stopped_early: bool = False
+    seen_loss: list[float] = field(default_factory=list)
+    seen_accuracy: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.loss)
 
-    def add(self, trained: Evaluation, validated: Evaluation | None) -> None:
+    def add(self, trained: Evaluation, validated: Evaluation | None, is_seen: bool = False) -> None:
         """Append one epoch's results."""
-        for prefix, result in (("", trained), ("val_", validated)):
+        for prefix, result in (("", trained), ("seen_" if is_seen else "val_", validated)):
             for name in ("loss", "accuracy"):
                 if getattr(result, name, None) is not None:
                     getattr(self, prefix + name).append(getattr(result, name))
 
     def latest(self) -> str:
         """Return the last epoch's figures as text."""
-        names = ("loss", "accuracy", "val_loss", "val_accuracy")
+        names = ("loss", "accuracy", "val_loss", "val_accuracy", "seen_loss", "seen_accuracy")
         return ", ".join(
             f"{name}={values[-1]:.4g}" for name in names if (values := getattr(self, name))
         )

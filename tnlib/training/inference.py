@@ -12,7 +12,7 @@ from tnlib.errors import ShapeError
 from tnlib.modules import in_mode, unwrapped
 from tnlib.provenance import provenance_of
 from tnlib.training.cleaning import call
-from tnlib.training.sources import Source
+from tnlib.training.sources import Source, Tensors
 from tnlib.training.tasks import Loss, Task, TaskName
 
 _OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
@@ -32,11 +32,7 @@ def infer_task(
     """
     if task is not None and task not in get_args(TaskName):
         raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
-    x, y = source.sample(2)
-    with torch.no_grad(), in_mode(model, False):
-        output = call(model, x)
-    if not isinstance(output, Tensor):
-        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
+    output, y = _first_outputs(model, source)
     shape, suggested = tuple(output.shape[1:]), getattr(unwrapped(model), "suggested_loss", None)
     if loss is None and task is None and suggested is not None:
         return Task(None, shape, suggested, reshapes=False)
@@ -49,12 +45,35 @@ def infer_task(
         found = replace(found, name=name if loss else name or _shown(found, source, y))
     if found.has_accuracy and found.width > 1 and len(shape) > 1:
         raise ShapeError(f"to classify, a sample needs a row of outputs, got the shape {shape}")
-    source.check(found.check)
-    if loss is None:
-        found.loss(output, y)  # Fails now if the shapes differ.
-    elif y is not None and y.numel() == output.numel() and y.shape != output.shape:
-        found = replace(found, reshapes=not _reshapes_itself(loss, output, y))
+    if isinstance(source, Tensors):
+        found.check(source.all[1])
+    _check(found, output, y)
+    if loss and y is not None and y.numel() == output.numel() and y.shape != output.shape:
+        has_rows = output.shape[:1] == y.shape[:1]
+        found = replace(found, reshapes=has_rows and not _reshapes_itself(loss, output, y))
     return found
+
+
+def check_targets(model: nn.Module, source: Source, task: Task) -> None:
+    """Raise if more data, such as validation data, does not suit the model or its task."""
+    for _, y in source.peek():
+        task.check(y)
+    _check(task, *_first_outputs(model, source))
+
+
+def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
+    x, y = source.sample(2)
+    with torch.no_grad(), in_mode(model, False):
+        output = call(model, x)
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
+    return output, y
+
+
+def _check(task: Task, output: Tensor, y: Tensor | None) -> None:
+    task.check(y)
+    if task.custom is None:
+        task.loss(output, y)  # It compares the shapes.
 
 
 def _are_all_classes(task: Task, source: Source) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.embeddings import Basis
+from tnlib.models import BornMachine
 from tnlib.modules import unwrapped
 from tnlib.provenance import provenance_of
 
@@ -17,7 +18,7 @@ _FIXES = "pass x / 255 for pixels, or x.float() for counts or a mask"
 def first_layer(model: nn.Module) -> nn.Module:
     """Return the module that gets the model's input, with at most its shape changed."""
     model = unwrapped(model)
-    if type(model).forward is not nn.Sequential.forward:
+    if type(model) is not nn.Sequential:
         return model
     reshaping = nn.Flatten | nn.Unflatten | nn.Identity
     layers = [layer for layer in model.children() if not isinstance(layer, reshaping)]
@@ -32,8 +33,8 @@ def n_categories(model: nn.Module) -> float:
             return module.dim
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return layer.num_embeddings
-    if hasattr(layer, "n_categories"):
-        return layer.n_categories  # type: ignore[return-value]
+    if isinstance(layer, BornMachine):
+        return layer.n_categories
     for child in layer.children():
         if n_categories(child):
             return math.inf
@@ -56,7 +57,7 @@ class IntegerReader:
         self.settled = dict(enumerate(settled))
         # Counts could not be meant for an embedding that takes only [0, 1].
         self.takes_counts = getattr(getattr(layer, "embedding", None), "domain", None) is None
-        self.readings: dict[int, str | None] = {}
+        self.readings: dict[int, str] = {}
         self.doubtful: set[int] = set()
 
     def __call__(self, x: Tensor, position: int, dtype: torch.dtype) -> Tensor:
@@ -64,15 +65,15 @@ class IntegerReader:
             return self._codes(x.long())
         if x.dtype == torch.bool:
             return x.to(dtype)
-        settled = self.settled.get(position)
+        settled = self.readings.get(position) or self.settled.get(position)
         if x.dtype != torch.uint8 and settled == "pixels":
             raise ValueError(
-                f"the model was trained on uint8 pixels, divided by 255, but x is {x.dtype}; {_FIXES}"
+                f"the model takes uint8 pixels, divided by 255, but x is {x.dtype}; {_FIXES}"
             )
         if x.dtype != torch.uint8 or settled == "values":
             self.readings[position] = "values"
             return x.to(dtype)
-        if position not in self.readings and not settled:
+        if not settled:
             self.doubtful.add(position)
         if position in self.doubtful and x.numel() and int(x.max()) >= _BRIGHT:
             self.doubtful.remove(position)
@@ -88,7 +89,7 @@ class IntegerReader:
             if low < 0 or high >= self.n_categories:
                 raise ValueError(
                     f"the model takes integers from 0 to {self.n_categories - 1} as categories, but "
-                    f"x runs from {low} to {high}; pixels must be scaled or binarized first, as in "
+                    f"x runs from {low} to {high}; scale or binarize pixels first, as in "
                     "x / 255 or x > 127"
                 )
         return x

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from torch import nn
 from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
-from tnlib.provenance import update_provenance
+from tnlib.modules import unwrapped
 from tnlib.sizes import positive
-from tnlib.training import resuming
+from tnlib.training import resuming, settings
 from tnlib.training.history import History
-from tnlib.training.inference import infer_task
+from tnlib.training.inference import check_targets, infer_task
 from tnlib.training.processes import current_world
 from tnlib.training.recipe import Schedule, default_batch_size, make_optimizer
 from tnlib.training.run import Run
@@ -54,15 +53,16 @@ def fit(
 
     Args:
         model: Any module that returns a tensor.
-        data: ``(x, y)`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``. Inputs are
-            converted to the model's dtype, and uint8 images are divided by 255.
+        data: ``(x, y)`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``. ``x`` may be a
+            list or dict of inputs. They are converted to the model's dtype, and uint8 pixels are
+            divided by 255, unless the model takes category codes.
         epochs: Passes over the data.
         batch_size: Samples per step, over all processes. By default 128, or fewer on small data.
         lr: The peak learning rate.
         task: ``"classification"`` or ``"regression"``. By default, what the model was last trained
             for, or else what the targets show. It stays with the model.
-        loss: ``loss(output, y)``, a mean over the batch. By default cross-entropy for labels, and
-            squared error for targets of the outputs' shape.
+        loss: ``loss(output, y)``, a mean over the batch. It gets labels as int64, and targets of
+            the outputs' size in their shape. By default cross-entropy or squared error.
         optimizer: An optimizer, or a function from parameters to one, such as ``torch.optim.SGD``.
             With it, there is no schedule and no clipping unless those are given too.
         scheduler: ``"one-cycle"``, ``"constant"``, a torch scheduler, or a function from the
@@ -75,6 +75,7 @@ def fit(
         augment: Transforms the inputs of each training batch.
         checkpoint: A file to write after each epoch. ``tnlib.load`` opens it as a model.
         resume: Whether to go on from ``checkpoint`` if it exists, exactly as if never stopped.
+            A file from other data, settings or architecture is refused.
         seed: Fixes the order of the samples. By default it is drawn from torch's generator.
         device: Where to move the model first. By default it stays where it is.
         progress: Whether to show a progress bar.
@@ -93,34 +94,38 @@ def fit(
     if scheduler is None:
         scheduler = "one-cycle" if optimizer is None else "constant"
     world = current_world()
-    saved = world.from_main(lambda: _saved_run(checkpoint, resume))
+    saved = world.from_main(lambda: resuming.read(checkpoint, resume))
     if device is not None:
         model.to(usable(device))
     whole = as_source(data, model, batch_size)
     source, held_out, batch_size = training_data(model, whole, validation, batch_size)
-    shape = {"epochs": epochs, "batch size": batch_size, "samples": source.n_samples}
-    if saved is not None:
-        if saved[1]["shape"] != shape:
-            raise ValueError(f"{checkpoint} is from a run with {saved[1]['shape']}, not {shape}")
-        fill(checkpoint or "", model, saved[0])
     settled = infer_task(model, whole, loss, task)
     if held_out is not None:
-        infer_task(model, held_out, loss, settled.name)  # Fails now, and not after an epoch.
+        check_targets(model, held_out, settled)  # Fails now, and not after an epoch.
     optimizer = make_optimizer(model, optimizer, lr)
-    schedule = Schedule(scheduler, optimizer, epochs * source.n_batches(batch_size))
-    if hasattr(model, "adapt_to"):
-        model.adapt_to(source.sample(getattr(model, "n_samples_to_adapt", 256))[0])  # type: ignore[operator]
+    n_steps = max(world.gathered(source.n_batches(batch_size)))
+    schedule = Schedule(scheduler, optimizer, epochs * n_steps)
+    given: settings.Settings = {} if seed is None else {"seed": seed}
+    if checkpoint is not None:
+        given |= {"epochs": epochs, "batch size": batch_size, "task": settled.name}
+        given |= {"patience": patience, "max_grad_norm": max_grad_norm}
+        given |= settings.described({"loss": loss, "augment": augment, "scheduler": schedule.given})
+        given |= settings.of_weights(model, optimizer, schedule.scheduler)
+        given |= settings.of_data(source, held_out, world)
+    if checkpoint is not None and saved is not None:
+        world.from_main(lambda: resuming.check_same_run(checkpoint, saved, model, given))
+        fill(checkpoint, model, saved.weights, saved.header)
+    elif hasattr(inner := unwrapped(model), "adapt_to"):
+        inner.adapt_to(source.sample(getattr(inner, "n_samples_to_adapt", 256))[0])  # type: ignore[operator]
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
     stepper = Stepper(model, settled, optimizer, max_grad_norm, world)
-    run = Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed)
+    run = Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed, n_steps)
     if saved is not None:
-        run.restore(saved[1])
-    if settled.name is not None:
-        update_provenance(model, task=settled.name)
+        run.restore(saved.state)
     run.train(
-        epochs, patience, progress, lambda: run.save(checkpoint, shape) if checkpoint else None
+        epochs, patience, progress, lambda: run.save(checkpoint, given) if checkpoint else None
     )
     return run.history
 
@@ -138,19 +143,3 @@ def training_data(
     if batch_size is None:
         batch_size = default_batch_size(model, source.n_samples)
     return source, held_out, positive("batch_size", batch_size)
-
-
-def _saved_run(checkpoint: PathLike | None, resume: bool) -> Any:
-    if checkpoint is None:
-        if resume:
-            raise ValueError("resume=True needs checkpoint=path")
-        return None
-    path = Path(checkpoint).expanduser()
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)  # Fails now, and not after an epoch.
-        return None
-    if not resume:
-        raise FileExistsError(
-            f"{checkpoint} exists; pass resume=True to go on from it, or remove it"
-        )
-    return resuming.read(path)

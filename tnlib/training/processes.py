@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tnlib.training.cleaning import Batch, length, select
-
 
 @dataclass(frozen=True)
 class World:
@@ -22,16 +20,6 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    def share(self, batch: Batch) -> tuple[Batch, int]:
-        """Return this process's rows of a batch, and how many of them count.
-
-        A process without rows still needs one, to take part in averaging the gradients.
-        """
-        n_rows = len(range(self.rank, length(batch[0]), self.size))
-        if self.size == 1:
-            return batch, n_rows
-        return select(batch, slice(self.rank, None, self.size) if n_rows else slice(1)), n_rows
 
     def total(self, values: list[float], device: torch.device) -> list[float]:
         """Sum numbers over all processes."""

@@ -32,11 +32,11 @@ def set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
             (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
-def _seed(generator: Any) -> None:
+def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(0).state
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:
-        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(0)
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
 @contextmanager
@@ -50,10 +50,10 @@ def preserved(generators: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(generators: Sequence[Any]) -> Iterator[None]:
+def repeatable(generators: Sequence[Any], seed: int = 0) -> Iterator[None]:
     """Draw the same numbers each time, from these generators and the global ones, without a trace."""
     every = [torch.default_generator, random, np.random, *generators]
     with preserved(every):
         for generator in every:
-            _seed(generator)
+            _seed(generator, seed % 2**32)
         yield

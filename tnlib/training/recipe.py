@@ -63,9 +63,12 @@ class Schedule:
     """Steps a scheduler when its kind expects it: cyclic ones after batches, others after epochs."""
 
     def __init__(self, scheduler: Any, optimizer: Optimizer, n_steps: int) -> None:
+        name = scheduler if isinstance(scheduler, str) else None
         self.per_step = scheduler == "one-cycle"
         if self.per_step:
-            scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: _one_cycle(step / n_steps))
+            scheduler = lr_scheduler.LambdaLR(
+                optimizer, lambda step: _one_cycle(min(1, step / n_steps))
+            )
         elif scheduler == "constant":
             scheduler = None
         elif callable(scheduler):
@@ -74,7 +77,7 @@ class Schedule:
             raise ValueError(f"expected 'one-cycle', 'constant' or a scheduler, got {scheduler!r}")
         if scheduler is not None and scheduler.optimizer is not optimizer:
             raise ValueError("the scheduler belongs to another optimizer; pass that one too")
-        self.scheduler = scheduler
+        self.scheduler, self.given = scheduler, name or scheduler
         self.per_step |= isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
 
     def after_step(self) -> None:

@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from tnlib.sizes import positive
-from tnlib.training.cleaning import Batch, Cleaner, each, length, like, parts, select
+from tnlib.training.cleaning import Batch, Cleaner, joined, length, moved, parts, row_shapes, select
 from tnlib.training.randomness import generators_of, preserved
 
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
@@ -29,7 +29,7 @@ _BATCH_SIZE = 128  # Of a stream or a data set, where nothing else gives one.
 class Source:
     """Samples that can be fetched by position."""
 
-    is_sharded = False  # Whether each process already gets its own samples.
+    is_sharded: bool | None = None  # Whether each process has its own samples, once that is known.
     is_stream = False  # Whether its samples have no positions.
     generators: Sequence[Any] = ()  # Its own random generators.
 
@@ -45,9 +45,7 @@ class Source:
         raise NotImplementedError
 
     def _on_device(self, batch: Batch) -> Batch:
-        x, y = batch
-        device = self.clean.device
-        return each(x, lambda part: part.to(device)), None if y is None else y.to(device)
+        return moved(batch, self.clean.device)
 
     def n_batches(self, batch_size: int) -> int:
         return len(_batch_sizes(self.n_samples, batch_size))
@@ -66,23 +64,21 @@ class Source:
         self, batch_size: int, seed: int | None = None, check: Check | None = None
     ) -> Iterator[Batch]:
         """Yield all samples on the model's device: in order, or shuffled by ``seed``."""
-        for batch in self._read(batch_size, seed):
-            if check is not None:
-                check(batch[1])  # Before they move, so that it need not wait for the device.
-            yield self._on_device(batch)
+        with preserved(self.generators if seed is None else []):  # Only training moves them on.
+            for batch in self._read(batch_size, seed):
+                if check is not None:
+                    check(batch[1])  # Before they move, so that it need not wait for the device.
+                yield self._on_device(batch)
 
     def peek(self) -> Iterator[Batch]:
         """Yield all samples where they lie, and leave the source's own generators as they were."""
         with preserved(self.generators):
             yield from self._read(_BATCH_SIZE, None)
 
-    def check(self, check: Check) -> None:
-        """Check the targets that are at hand: all if they are in memory, or else the first."""
-        check(next(self.peek())[1])
-
     def sample(self, count: int) -> Batch:
         """Return up to ``count`` samples, the same ones each time, spread over the data."""
-        return self._on_device(self.fetch(self._order(0)[:count]))
+        with preserved(self.generators):
+            return self._on_device(self.fetch(self._order(0)[:count]))
 
     def split(self, fraction: float) -> tuple["Source", "Source"]:
         """Hold out a fixed random share of the samples. Returns the rest, and that share."""
@@ -126,14 +122,11 @@ class Tensors(Source):
         self, batch_size: int, seed: int | None = None, check: Check | None = None
     ) -> Iterator[Batch]:
         if check is not None:
-            self.check(check)  # All at once, so that a step pays nothing.
+            check(self.all[1])  # All at once, so that a step pays nothing.
         return super().batches(batch_size, seed)
 
     def peek(self) -> Iterator[Batch]:
         yield self.all
-
-    def check(self, check: Check) -> None:
-        check(self.all[1])
 
 
 class Items(Source):
@@ -161,10 +154,9 @@ class Loader(Source):
     """A ``DataLoader``, which makes its own batches in its own order."""
 
     def __init__(self, clean: Cleaner, loader: DataLoader[Any]) -> None:
-        self.clean, self.loader = clean, loader
+        self.clean, self.loader, self.count = clean, loader, 0
         outer = [loader.sampler, loader.batch_sampler]
         self.samplers = [*outer, *(getattr(sampler, "sampler", None) for sampler in outer)]
-        self.is_sharded = any(isinstance(it, DistributedSampler) for it in self.samplers)
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.generators = generators_of(loader, *self.samplers, *_layers(loader.dataset))
         if self.is_stream or loader.batch_size is None:  # Counting is the only way to know.
@@ -186,25 +178,25 @@ class Loader(Source):
             torch.default_generator.manual_seed(seed or 0)
             rest = iter(self.loader)
             first = list(islice(rest, 1))
-        if not first and hasattr(self, "n_samples"):
+        if not first and self.count:
             raise ValueError("the stream can be read only once; its __iter__ must start it anew")
         for batch in chain(first, rest):
             yield self.clean(batch, is_collated=True)
 
     def sample(self, count: int) -> Batch:
-        """Batches that are padded to different lengths cannot be joined, so most of one length."""
+        """Return the first samples. Of batches padded to several lengths, the commonest stay."""
         by_shape: dict[Any, list[Batch]] = {}
-        for x, y in self.peek():
-            shapes = tuple(part.shape[1:] for part in (*parts(x), y) if part is not None)
-            by_shape.setdefault(shapes, []).append((x, y))
+        for batch in self.peek():
+            by_shape.setdefault(row_shapes(batch), []).append(batch)
             if sum(map(_n_rows, by_shape.values())) >= count:
                 break
-        return self._on_device(select(_joined(max(by_shape.values(), key=_n_rows)), slice(count)))
+        return self._on_device(select(joined(max(by_shape.values(), key=_n_rows)), slice(count)))
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader
         is_plain = isinstance(loader.sampler, RandomSampler | SequentialSampler)
-        if not is_plain or self.is_sharded or loader.batch_sampler is None:
+        is_distributed = any(isinstance(it, DistributedSampler) for it in self.samplers)
+        if not is_plain or is_distributed or loader.batch_sampler is None:
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
         return Items(self.clean, loader.dataset, loader.collate_fn).split(fraction)
 
@@ -223,17 +215,11 @@ class Stream(Loader):
                 yield held.pop()
             held.append(batch)
         if held:
-            yield _joined(held)
+            yield joined(held)
 
 
 def _n_rows(batches: Sequence[Batch]) -> int:
     return sum(length(x) for x, _ in batches)
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    xs, ys = zip(*batches, strict=True)
-    x = like(xs[0], [torch.cat(same) for same in zip(*map(parts, xs), strict=True)])
-    return x, None if ys[0] is None else torch.cat(ys)
 
 
 def as_source(data: Any, model: nn.Module, batch_size: int | None = None) -> Source:

@@ -13,6 +13,7 @@ from tnlib.training.capture import Captured, can_capture
 from tnlib.training.cleaning import Inputs, call
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.processes import World
+from tnlib.training.sharing import Share, shared_statistics, whole_batch
 from tnlib.training.tasks import Task
 
 _CHECK_EVERY = 100  # Steps on an accelerator, where each look at a value stalls the device.
@@ -26,20 +27,35 @@ class Stepper:
     ) -> None:
         self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.forward, self.n_steps = world.wrap(model), 0
+        self.world, self.forward, self.n_steps = world, world.wrap(model), 0
         self.on_cpu = device_of(model).type == "cpu"
         self.unchecked: list[Tensor] = []
         self.gradients: Any = self._gradients
         if world.size == 1 and task.custom is None and can_capture(model):
             self.gradients = Captured(self._gradients, self.parameters)
 
-    def _gradients(self, x: Inputs, y: Tensor | None, weight: float) -> tuple[Tensor, ...]:
+    def _loss(self, share: Share) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the outputs, their mean loss, and this process's term of the whole batch's loss."""
+        if self.world.size == 1:
+            output = call(self.forward, share.x)
+            loss = self.task.loss(output, share.y)
+            return output, loss, loss
+        with shared_statistics(self.model, share, self.world):
+            output = call(self.forward, share.x)
+        # With class weights, say, a batch's loss is no mean of its parts' losses.
+        whole = self.task.custom and whole_batch(output, share, self.world)
+        loss = self.task.loss(*(whole or (output, share.y)))
+        return output, loss, loss if whole else loss * share.weight
+
+    def _gradients(self, share: Share) -> tuple[Tensor, ...]:
         """Return the loss, the number of correct answers, the gradient's norm and the outputs."""
         for parameter in self.parameters:
             parameter.grad = None
-        output = call(self.forward, x)
-        loss = self.task.loss(output, y)
-        (loss if weight == 1 else loss * weight).backward()
+        # Autocast keeps its casts of the weights, as from validation, however those change later.
+        torch.clear_autocast_cache()
+        output, loss, term = self._loss(share)
+        torch.clear_autocast_cache()
+        term.backward()
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(grads) if len(grads) != 1 else grads[0].norm()
         if not self.on_cpu:  # The check comes later, so a bad step must do no harm meanwhile.
@@ -48,19 +64,19 @@ class Stepper:
                 grad.mul_(factor).masked_fill_(~norm.isfinite(), 0)
         elif (size := norm.item()) > self.max_norm:
             torch._foreach_mul_(grads, self.max_norm / size)
-        return loss.detach(), self.task.n_correct(output, y), norm, output.detach()
+        return loss.detach(), self.task.n_correct(output, share.y), norm, output.detach()
 
-    def __call__(self, x: Inputs, y: Tensor | None, weight: float) -> tuple[Tensor, Tensor]:
+    def __call__(self, share: Share) -> tuple[Tensor, Tensor]:
         """Take a step. Returns the batch's mean loss and its number of correct answers."""
         results: list[tuple[Tensor, Tensor]] = []
 
         def closure() -> Any:
-            loss, n_correct, norm, output = self.gradients(x, y, weight)
+            loss, n_correct, norm, output = self.gradients(share)
             self.unchecked.append(norm)
             if self.on_cpu or self.n_steps % _CHECK_EVERY == 0:
-                self.check(x)
+                self.check(share.x)
                 if not norm and not output.any() and loss > 0:
-                    self._stop("the outputs and gradients are all zero", x)
+                    self._stop("the outputs and gradients are all zero", share.x)
             results.append((loss, n_correct))
             return loss
 

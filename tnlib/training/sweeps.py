@@ -11,15 +11,16 @@ from tnlib.errors import TrainingError
 from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
 from tnlib.models.convolutional import Convolutional
+from tnlib.modules import device_of
 from tnlib.planning.plan import readable_bytes
-from tnlib.provenance import update_provenance
 from tnlib.sizes import positive
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.evaluation import measure
 from tnlib.training.history import History
-from tnlib.training.inference import infer_task
+from tnlib.training.inference import check_targets, infer_task
 from tnlib.training.local_solver import minimize
 from tnlib.training.processes import World
+from tnlib.training.recording import is_seen, record, sketch_of
 from tnlib.training.sources import as_source, hold_out
 from tnlib.training.sweeper import start_sweeper
 from tnlib.training.tasks import Loss, TaskName
@@ -95,6 +96,8 @@ def fit_sweeps(
         raise MemoryError(model._over_budget(readable_bytes(needed)))
     settled, (x, y) = infer_task(model, whole, loss, task), source.sample(source.n_samples)
     settled.check(y)
+    if held_out is not None:
+        check_targets(model, held_out, settled)
     model.adapt_to(x)
     shape = (-1, *[node.size("input") for node in model.out_env])
 
@@ -115,6 +118,7 @@ def fit_sweeps(
     history = History()
     with (
         torch.no_grad(),
+        torch.autocast(device_of(model).type, enabled=False),  # The solver needs full precision.
         tqdm(total=sweeps * 2 * (model.n_inputs - 1), unit="pair", disable=not progress) as bar,
     ):
         embedded = model.embed(x)
@@ -133,10 +137,11 @@ def fit_sweeps(
                     sweeper.advance(solve, keep)
                     bar.update()
             model.set_flat_cores(sweeper.cores(solve, keep, bool(model.out_features)))
-            if settled.name is not None:
-                update_provenance(model, task=settled.name)
+            if not history:
+                record(model, settled, source, [sketch_of(source)])
+                has_seen = is_seen(model, held_out, World())
             validated = None if held_out is None else measure(model, held_out, settled, World())
-            history.add(measure(model, source, settled, World()), validated)
+            history.add(measure(model, source, settled, World()), validated, has_seen)
             history.seconds.append(time.perf_counter() - started)
             bar.set_postfix_str(history.latest())
     return history

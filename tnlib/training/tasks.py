@@ -88,7 +88,7 @@ class Task:
             y = y.reshape(output.shape)
         if y.is_floating_point() or y.is_complex():
             return y
-        are_values = self.name is not None or self.width == 1
+        are_values = y.numel() == output.numel() and (self.name is not None or self.width == 1)
         return y.to(_widened(output.dtype).to_real() if are_values else torch.int64)
 
     def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:

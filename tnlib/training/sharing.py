@@ -1,0 +1,149 @@
+"""Divides batches among processes, so that together they compute what one process would."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tnlib.training.cleaning import Batch, Inputs, checksum, length, parts, select
+from tnlib.training.processes import World
+from tnlib.training.randomness import repeatable, set_states, state_of
+from tnlib.training.sources import Check, Source
+
+
+class Share(NamedTuple):
+    """One process's part of a batch.
+
+    Attributes:
+        count: Its number of samples. If that is 0, ``x`` and ``y`` are stand-ins, with which the
+            process takes part in averaging the gradients.
+        weight: What its mean loss counts for in an even average over the processes.
+    """
+
+    x: Inputs
+    y: Tensor | None
+    count: int  # type: ignore[assignment]
+    weight: float = 1.0
+
+
+def is_sharded(source: Source, world: World) -> bool:
+    """Return whether the processes have different samples. All of them must ask."""
+    if world.size == 1:
+        return False
+    if source.is_sharded is None:
+        with repeatable(source.generators):
+            own = source.n_samples, _checksum(source.sample(256))
+        source.is_sharded = len(set(world.gathered(own))) > 1
+    return source.is_sharded
+
+
+def _checksum(batch: Batch) -> int:
+    return checksum([*parts(batch[0]), batch[1]])
+
+
+def shares(
+    source: Source, world: World, batch_size: int, check: Check, seed: int | None = None
+) -> Iterator[Share]:
+    """Yield this process's part of each batch. A batch is divided only if all processes hold it."""
+    batches = source.batches(batch_size, seed, check)
+    if world.size == 1:
+        return (Share(x, y, length(x)) for x, y in batches)
+    if source.is_stream or is_sharded(source, world):
+        return _compared(batches, world)
+    # All processes must shuffle alike, whichever generator a sampler draws its order from.
+    states = world.from_main(lambda: [state_of(generator) for generator in source.generators])
+    set_states(source.generators, states)
+    with repeatable([], seed or 0):
+        first = next(batches)
+    return (_divided(batch, world) for batch in chain([first], batches))
+
+
+def _divided(batch: Batch, world: World) -> Share:
+    total = length(batch[0])
+    start, stop = (math.ceil(total * rank / world.size) for rank in (world.rank, world.rank + 1))
+    x, y = select(batch, slice(start, stop) if stop > start else slice(1))
+    return Share(x, y, stop - start, (stop - start) * world.size / total)
+
+
+def _compared(batches: Iterator[Batch], world: World) -> Iterator[Share]:
+    """Go on until every process has run out. Only a stream's batches show if it shards itself."""
+    for batch in chain(batches, repeat(None)):
+        count = 0 if batch is None else length(batch[0])
+        found = world.gathered((count, batch and _checksum(batch)))
+        total = sum(n for n, _ in found)
+        if not total:
+            return
+        if batch is not None:
+            latest = batch
+        if len(set(found)) == 1:
+            yield _divided(latest, world)
+        else:
+            yield Share(*latest, count, count * world.size / total)
+
+
+class _Sum(torch.autograd.Function):
+    """Sums a tensor over the processes, and so its gradient too."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Sum.forward(ctx, grad)
+
+
+def _joined(rows: Tensor, counts: list[int], world: World) -> Tensor:
+    """Concatenate the first ``counts[rank]`` rows of each process, with their gradients."""
+    blocks = [rows.new_zeros(count, *rows.shape[1:]) for count in counts]
+    blocks[world.rank] = rows[: counts[world.rank]]
+    return _Sum.apply(torch.cat(blocks))
+
+
+def whole_batch(output: Tensor, share: Share, world: World) -> tuple[Tensor, Tensor | None] | None:
+    """Return the outputs and targets of all processes, or None if they do not line up."""
+    tensors = [output] if share.y is None else [output, share.y]
+    has_rows = all(tensor.shape[:1] == (length(share.x),) for tensor in tensors)
+    found = world.gathered((share.count, has_rows, tuple(tensor.shape[1:] for tensor in tensors)))
+    counts, have_rows, shapes = zip(*found, strict=True)
+    if not all(have_rows) or len(set(shapes)) > 1:
+        return None
+    y = None if share.y is None else _joined(share.y, list(counts), world)
+    return _joined(output, list(counts), world), y
+
+
+@contextmanager
+def shared_statistics(model: nn.Module, share: Share, world: World) -> Iterator[None]:
+    """Give the batch norms that are training the samples of all processes.
+
+    ``nn.SyncBatchNorm`` does so by itself, but only on GPUs.
+    """
+    own: list[tuple[Tensor, int]] = []
+
+    def before(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        x = arguments[0].movedim(1, -1)
+        rows = x.flatten(0, -2)  # (position, channel), as lengths may differ by process.
+        counts = world.gathered(len(rows) if share.count else 0)
+        own.append((x, sum(counts[: world.rank])))
+        return _joined(rows, counts, world)[(..., *[None] * (x.ndim - 2))], *arguments[1:]
+
+    def after(_: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        x, start = own.pop()
+        if not share.count:  # Any values will do, if the backward pass comes through here.
+            return output[0].flatten().expand(x.shape).movedim(-1, 1).contiguous()
+        rows = output[start : start + x.shape[:-1].numel()]
+        return rows.reshape(x.shape).movedim(-1, 1).contiguous()
+
+    with ExitStack() as hooks:
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and norm.training:
+                hooks.enter_context(norm.register_forward_pre_hook(before))
+                hooks.enter_context(norm.register_forward_hook(after, prepend=True))
+        yield
