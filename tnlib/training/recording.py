@@ -28,9 +28,15 @@ def sketch_of(source: Source) -> Sketch:
     return sketcher.sketch()
 
 
+def was_seen(model: nn.Module, data: Source) -> bool:
+    """Return whether a model, or any part of it, is known to have been trained on some data."""
+    sketch = sketch_of(data)
+    return any(overlaps(seen_by(module), sketch) for module in model.modules())
+
+
 def is_seen(model: nn.Module, held_out: Source | None, world: World) -> bool:
     """Return whether the model has been trained on the validation data, and if so, say so."""
-    if held_out is None or not any(world.gathered(overlaps(seen_by(model), sketch_of(held_out)))):
+    if held_out is None or not any(world.gathered(was_seen(model, held_out))):
         return False
     if world.is_main:
         warnings.warn(
