@@ -122,6 +122,19 @@ def test_a_loss_of_ones_own_pairs_each_output_with_its_target(loss, counts):
     assert provenance_of(own).task == "regression"
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, y: ((output[:, 0] - y) / y).abs().mean(),
+        lambda output, y: functional.cross_entropy(torch.cat([output, -output], 1), y),
+    ],
+)
+def test_a_loss_that_needs_targets_as_they_were_given_gets_them(loss):
+    model, x, y = nn.Linear(4, 1), torch.rand(9, 4), torch.ones(9, dtype=torch.int64)
+    y[0] = 0 if loss(model(x), y * 0).isfinite() else 5
+    assert tn.evaluate(model, (x, y), loss=loss).loss == pytest.approx(loss(model(x), y).item())
+
+
 @pytest.mark.parametrize("batch_size", [1, 7, 1024])
 def test_the_evaluated_loss_does_not_depend_on_the_batch_size(batch_size):
     model, x, y = nn.Linear(4, 3), torch.rand(50, 4), torch.arange(50) // 20
@@ -139,7 +152,8 @@ def test_half_precision_does_not_round_targets():
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda it: it, nn.Sequential, Wrapper, lambda it: nn.Sequential(nn.Flatten(), it)]
+    "wrap",
+    [lambda it: it, nn.Sequential, Wrapper, lambda it: nn.Sequential(nn.Flatten(), nn.ReLU(), it)],
 )
 def test_category_codes_are_never_scaled(wrap):
     x, y = torch.randint(4, (20, 5), dtype=torch.uint8), torch.randint(2, (20,))

@@ -97,11 +97,7 @@ class Cleaner:
         self.embedding = getattr(first_layer(model), "embedding", None)
         self.integers = IntegerReader(model)
         self.takes_only_codes = isinstance(first_layer(model), BornMachine)
-        arguments = inspect.signature(unwrapped(model).forward).parameters.values()
-        named = [
-            it for it in arguments if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
-        ]
-        self.n_arguments = sum(it.default is it.empty for it in named)
+        self.n_arguments = _n_arguments(unwrapped(model))
 
     def __call__(self, data: Any, is_collated: bool = False) -> Batch:
         """Convert ``(x, y)`` or ``x``. In a collated batch, a list is most likely several inputs."""
@@ -163,6 +159,14 @@ class Cleaner:
                 f"{low:.4g} to {high:.4g}; scale it first"
             )
         return x
+
+
+def _n_arguments(model: nn.Module) -> int:
+    """Return how many positional arguments a model requires."""
+    if not inspect.ismethod(model.forward):  # As in TorchScript, which shows no signature.
+        return 1
+    arguments = inspect.signature(model.forward).parameters.values()
+    return sum(it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in arguments)
 
 
 def _are_several(x: Any, y: Tensor | None, is_collated: bool) -> bool:

@@ -13,7 +13,7 @@ from tnlib.modules import in_mode, unwrapped
 from tnlib.provenance import provenance_of
 from tnlib.training.cleaning import call
 from tnlib.training.sources import Source, Tensors
-from tnlib.training.tasks import Loss, Task, TaskName
+from tnlib.training.tasks import Loss, Task, TaskName, widened
 
 _OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
 _OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
@@ -35,7 +35,7 @@ def infer_task(
     output, y = _first_outputs(model, source)
     shape, suggested = tuple(output.shape[1:]), getattr(unwrapped(model), "suggested_loss", None)
     if loss is None and task is None and suggested is not None:
-        return Task(None, shape, suggested, reshapes=False)
+        return Task(None, shape, suggested, converts=False)
     found = Task(task, shape, loss)
     if y is None:
         found = found if loss else replace(found, name="regression")  # Which needs targets.
@@ -48,9 +48,8 @@ def infer_task(
     if isinstance(source, Tensors):
         found.check(source.all[1])
     _check(found, output, y)
-    if loss and y is not None and y.numel() == output.numel() and y.shape != output.shape:
-        has_rows = output.shape[:1] == y.shape[:1]
-        found = replace(found, reshapes=has_rows and not _reshapes_itself(loss, output, y))
+    if loss and y is not None and y.numel() == output.numel():
+        found = replace(found, converts=not _needs_targets_as_given(loss, output, y))
     return found
 
 
@@ -114,20 +113,28 @@ def _with_own_loss(task: Task, source: Source, y: Tensor, settled: Any) -> TaskN
     return "regression" if are_counts and not _are_all_classes(task, source) else None
 
 
-def _reshapes_itself(loss: Loss, output: Tensor, y: Tensor) -> bool:
-    """Return whether a loss, such as one that squeezes its outputs, needs targets as they are."""
-    like = {"dtype": torch.promote_types(output.real.dtype, torch.float32), "device": output.device}
-    outputs = torch.tensor([0.25, 0.75], **like).repeat_interleave(output[0].numel())  # type: ignore[arg-type]
-    outputs = outputs.view(2, *output.shape[1:])
+def _needs_targets_as_given(loss: Loss, output: Tensor, y: Tensor) -> bool:
+    """Try a loss on two made-up samples. One that squeezes its outputs needs flat targets."""
+    if y.shape[:1] != output.shape[:1]:
+        return True
+    if y.shape == output.shape and (y.is_floating_point() or y.is_complex()):
+        return False
+    bits = torch.arange(2, device=output.device).repeat_interleave(y[0].numel())
+    outputs = torch.linspace(0.5, 0.9, len(bits), device=output.device).square()
+    outputs = outputs.to(widened(output.dtype)).view(2, *output.shape[1:])
 
-    def pairs_samples(shape: tuple[int, ...]) -> bool:
-        # Broadcasting meets every output with every target, so their order would not matter.
-        targets = outputs.round().view(2, *shape)
+    def order_matters(targets: Tensor) -> bool:
+        # Broadcasting meets every output with every target, in whatever order.
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return not torch.allclose(loss(outputs, targets), loss(outputs, targets.flip(0)))
-        except (ValueError, RuntimeError):  # How torch's losses refuse a shape.
+                first, second = loss(outputs, targets), loss(outputs, targets.flip(0))
+        except (IndexError, RuntimeError, ValueError):  # How torch refuses a shape or a dtype.
             return False
+        return not torch.allclose(first, second, equal_nan=True)
 
-    return not pairs_samples(output.shape[1:]) and pairs_samples(y.shape[1:])
+    def suits(like: Tensor) -> bool:
+        targets = bits.view(2, *like.shape[1:]).to(torch.result_type(like, 1))
+        return order_matters(targets) or order_matters(targets + 1)  # It may divide by them.
+
+    return not suits(outputs if y.is_complex() else outputs.real) and suits(y)

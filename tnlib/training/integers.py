@@ -1,5 +1,6 @@
 """What integer inputs mean: category codes, pixels, or plain values."""
 
+import inspect
 import math
 import warnings
 
@@ -11,34 +12,38 @@ from tnlib.models import BornMachine
 from tnlib.modules import unwrapped
 from tnlib.provenance import provenance_of
 
+_TAKE_CODES = (Basis, BornMachine, nn.Embedding, nn.EmbeddingBag)
 _BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most counts stay below.
 _FIXES = "pass x / 255 for pixels, or x.float() for counts or a mask"
 
 
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that a model applies in turn, without those that only reshape."""
+    model = unwrapped(model)
+    if inspect.getattr_static(model, "forward") is nn.Sequential.forward:
+        return [layer for child in model.children() for layer in _layers(child)]
+    return [] if isinstance(model, nn.Flatten | nn.Unflatten | nn.Identity) else [model]
+
+
 def first_layer(model: nn.Module) -> nn.Module:
     """Return the module that gets the model's input, with at most its shape changed."""
-    model = unwrapped(model)
-    if type(model) is not nn.Sequential:
-        return model
-    reshaping = nn.Flatten | nn.Unflatten | nn.Identity
-    layers = [layer for layer in model.children() if not isinstance(layer, reshaping)]
-    return first_layer(layers[0]) if layers else model
+    return next(iter(_layers(model)), model)
 
 
 def n_categories(model: nn.Module) -> float:
     """Return how many codes a model takes: 0 for none, and infinity if that does not show."""
-    layer = first_layer(model)
-    for module in (layer, getattr(layer, "embedding", None)):
+    first = first_layer(model)
+    for module in (first, getattr(first, "embedding", None)):
         if isinstance(module, Basis):
             return module.dim
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        return layer.num_embeddings
-    if isinstance(layer, BornMachine):
-        return layer.n_categories
-    for child in layer.children():
-        if n_categories(child):
+    if isinstance(first, nn.Embedding | nn.EmbeddingBag):
+        return first.num_embeddings
+    if isinstance(first, BornMachine):
+        return first.n_categories
+    for layer in _layers(model):
+        if any(isinstance(module, _TAKE_CODES) for module in layer.modules()):
             return math.inf
-        if type(layer) is nn.Sequential and next(child.parameters(), None) is not None:
+        if next(layer.parameters(), None) is not None:
             break  # What follows it gets floats.
     return 0
 

@@ -23,13 +23,13 @@ class Task:
         name: None if only the loss knows what the targets mean.
         shape: That of one sample's outputs.
         custom: The loss, if the user or the model gave one.
-        reshapes: Whether targets of the outputs' size get their shape.
+        converts: Whether targets of the outputs' size get their shape, and become floats.
     """
 
     name: TaskName | None
     shape: tuple[int, ...]
     custom: Loss | None = None
-    reshapes: bool = True
+    converts: bool = True
 
     @property
     def has_accuracy(self) -> bool:
@@ -84,21 +84,20 @@ class Task:
             return None
         if self._are_labels(y):
             return y.reshape(len(y)).long()
-        if self.reshapes and y.numel() == output.numel():
+        if self.converts and y.numel() == output.numel():
             y = y.reshape(output.shape)
-        if y.is_floating_point() or y.is_complex():
-            return y
-        are_values = y.numel() == output.numel() and (self.name is not None or self.width == 1)
-        return y.to(_widened(output.dtype).to_real() if are_values else torch.int64)
+            if not (y.is_floating_point() or y.is_complex()):
+                return y.to(widened(output.dtype).to_real())
+        return y.long() if y.dtype == torch.bool else y
 
     def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
         """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
         y = self._targets(output, y)
         if self.custom is not None:
             if y is not None and y.is_floating_point():
-                output = output.to(_widened(output.dtype))
+                output = output.to(widened(output.dtype))
             return self.custom(output, y)
-        output = output.to(_widened(output.dtype))
+        output = output.to(widened(output.dtype))
         if not self.has_accuracy:
             error = output - _alike(y, output)
             return (error.abs() if error.is_complex() else error).square().mean()
@@ -125,7 +124,7 @@ class Task:
         return 0 if labelled is None else (~labelled).sum()
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
+def widened(dtype: torch.dtype) -> torch.dtype:
     """Half precision would round the targets, and the sum over a batch."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
