@@ -159,7 +159,7 @@ def test_charts_show_the_numbers_they_are_given(trained, digits):
         == results[1].ranks
     )
     assert len(tn.plots.spectra(trained).lines) == len(tn.plots.spectra(results[0]).lines) == 5
-    history = tn.fit(trained, digits.train, epochs=2, validation=0.2, progress=False)
+    history = tn.fit(trained, digits.test, epochs=2, validation=0.2, progress=False)
     assert (
         tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
     )
