@@ -146,6 +146,11 @@ def test_the_evaluated_loss_does_not_depend_on_the_batch_size(batch_size):
     assert result.accuracy == pytest.approx((model(x).argmax(1) == y)[9:].double().mean().item())
 
 
+def test_a_loss_for_each_sample_is_refused(counts):
+    with pytest.raises(tn.ShapeError, match="mean over the batch"):
+        tn.evaluate(nn.Linear(4, 1), counts, loss=nn.MSELoss(reduction="none"))
+
+
 def test_half_precision_does_not_round_targets():
     model, x, y = nn.Linear(4, 1).bfloat16(), torch.rand(9, 4).bfloat16(), 1001 + torch.zeros(9)
     assert tn.evaluate(model, (x, y)).loss == squared_error(model, x, y)

@@ -96,7 +96,10 @@ class Task:
         if self.custom is not None:
             if y is not None and y.is_floating_point():
                 output = output.to(widened(output.dtype))
-            return self.custom(output, y)
+            loss = self.custom(output, y)
+            if loss.numel() != 1:
+                raise ShapeError(f"the loss must be a mean over the batch, got {tuple(loss.shape)}")
+            return loss
         output = output.to(widened(output.dtype))
         if not self.has_accuracy:
             error = output - _alike(y, output)
