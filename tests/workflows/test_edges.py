@@ -105,6 +105,30 @@ def test_bad_data_is_refused_before_training(
     assert not (tmp_path / "out").exists()
 
 
+def test_the_commands_keep_to_the_task_that_was_trained(command):
+    np.savez("d.npz", x=X, y=Y)
+    printed = command("train --data d.npz --regression --bond-dim 3 --epochs 1 -q -o big")
+    printed += command("prune big --data d.npz --keep 0.8 -o small")
+    printed += command("eval small --data d.npz")
+    error = tn.load("small")(torch.tensor(X).float())[:, 0].detach().numpy() - Y
+    assert "accuracy" not in printed
+    assert printed.endswith(f"loss {np.mean(error**2):.4g} on 60 training samples\n")
+
+    np.savez("d.npz", x=X, y=3 + 5 * Y)
+    command("train --data d.npz --classification --bond-dim 3 --epochs 1 -q -o classes")
+    assert tn.load("classes").out_dim == 9
+
+
+def test_the_prune_command_keeps_a_floor_only_on_unseen_data(command):
+    np.savez("d.npz", x=X[:40], y=Y[:40])
+    np.savez("more.npz", x=X[:40], y=Y[:40], x_val=X[40:], y_val=Y[40:])
+    command("train --data d.npz --bond-dim 3 --epochs 1 -q -o all")
+    command("train --data d.npz --bond-dim 3 --epochs 1 --validation 0.2 -q -o most")
+    assert "--validation" in command("prune all --data d.npz --max-drop 0.1 -o a", 1)
+    assert "validation accuracy" in command("prune all --data more.npz --max-drop 0.1 -o a")
+    assert "validation accuracy" in command("prune most --data d.npz --max-drop 0.1 -o b")
+
+
 def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(
     tmp_path, monkeypatch
 ):
@@ -159,7 +183,8 @@ def test_charts_show_the_numbers_they_are_given(trained, digits):
         == results[1].ranks
     )
     assert len(tn.plots.spectra(trained).lines) == len(tn.plots.spectra(results[0]).lines) == 5
-    history = tn.fit(trained, digits.test, epochs=2, validation=0.2, progress=False)
+    fresh = tn.baselines.mlp([64, 10])
+    history = tn.fit(fresh, digits.train, epochs=2, validation=0.2, progress=False)
     assert (
         tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
     )

@@ -13,10 +13,11 @@ import tnlib as tn
 from tnlib.checkpoint import files
 from tnlib.cli.inputs import Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
-from tnlib.pruning.validation import SeenDataError, was_seen
+from tnlib.pruning.validation import SeenDataError
 from tnlib.training import Evaluation
 from tnlib.training.inference import infer_task
 from tnlib.training.processes import current_world
+from tnlib.training.recording import was_seen
 from tnlib.training.sources import as_source
 
 EMBEDDINGS = {

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from tnlib.pruning.metrics import N_SAMPLES
 from tnlib.training.evaluation import Evaluation, measure
 from tnlib.training.processes import World
+from tnlib.training.recording import sketch_of, was_seen
 from tnlib.training.seen import Sketch, Sketcher, overlaps, remember, seen_by
 from tnlib.training.sources import Source, Tensors
 from tnlib.training.tasks import Task
@@ -43,17 +44,13 @@ def sample_of(source: Source) -> Tensors:
     return Tensors(source.clean, source.sample(N_SAMPLES))
 
 
-def _sketch(source: Source, **options: Any) -> Sketch:
-    sketcher = Sketcher(**options)
-    for x, _ in source.peek():
-        sketcher.add(x)
-    return sketcher.sketch()
-
-
-def was_seen(model: nn.Module, data: Source) -> bool:
-    """Return whether ``fit`` is known to have trained a model, or a part of it, on this data."""
-    sketch = _sketch(data)
-    return any(overlaps(seen_by(module), sketch) for module in model.modules())
+def _share_rows(source: Tensors, judge: Source) -> bool:
+    """Compare row by row, which also finds a few samples among very many."""
+    ours, theirs = Sketcher(_MOST_COMPARED), Sketcher(_MOST_COMPARED)
+    ours.add(source.all[0])
+    for x, _ in judge.peek():
+        theirs.add(x)
+    return overlaps(ours.sketch(), theirs.sketch())
 
 
 def note_unknown_training(model: nn.Module) -> None:
@@ -73,8 +70,8 @@ def doubt_about(
     if not isinstance(source, Tensors):  # Reading all of it could take longer than pruning.
         source = sample_of(source)
     seen = seen_by(model)
-    is_training_data = retrains or seen.is_partial or not seen.counts or seen == _sketch(source)
-    if is_training_data and overlaps(*[_sketch(it, size=_MOST_COMPARED) for it in (source, judge)]):
+    is_training_data = retrains or seen.is_partial or not seen.counts or seen == sketch_of(source)
+    if is_training_data and _share_rows(source, judge):
         return "the validation data repeats samples of the training data"
     return None
 
@@ -90,7 +87,9 @@ def _split_of_fit(model: nn.Module, whole: Source) -> Split | None:
         rest, held = whole.split(1 - seen.n_samples / whole.n_samples)
     except ValueError:  # No samples would be left over, or this loader cannot be split.
         return None
-    return Split(rest, held, None) if seen == _sketch(rest) and not was_seen(model, held) else None
+    return (
+        Split(rest, held, None) if seen == sketch_of(rest) and not was_seen(model, held) else None
+    )
 
 
 def unseen_share(model: nn.Module, whole: Source, share: float | None = None) -> Split:
