@@ -127,10 +127,13 @@ def test_two_ranks_end_identical_and_match_one_process(tmp_path):
         for results in (first, second):
             torch.testing.assert_close(results["batch norm"][way], expected, msg=str(way))
     assert sorted(first["rows"] + second["rows"]) == list(range(20))
+    assert first["accuracy"] == second["accuracy"] == []
 
 
 if __name__ == "__main__":
     results, _ = train_and_prune(sys.argv[1])
     rank = torch.distributed.get_rank()
     results |= {"batch norm": train_with_batch_norm(rank, 2), "rows": rows_trained_on(rank)}
+    counts = torch.rand(4, 1), torch.arange(4) // (2 - rank)  # Only 0 and 1 in the first shard.
+    results["accuracy"] = tn.fit(nn.Linear(1, 1), counts, epochs=1, progress=False).accuracy
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

@@ -12,6 +12,7 @@ from tnlib.errors import ShapeError
 from tnlib.modules import in_mode, unwrapped
 from tnlib.provenance import provenance_of
 from tnlib.training.cleaning import call
+from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors
 from tnlib.training.tasks import Loss, Task, TaskName, widened
 
@@ -51,6 +52,14 @@ def infer_task(
     if loss and y is not None and y.numel() == output.numel():
         found = replace(found, converts=not _needs_targets_as_given(loss, output, y))
     return found
+
+
+def agreed(task: Task, world: World) -> Task:
+    """Return the task of all processes' targets. One shard may hold only the counts 0 and 1."""
+    names = set(world.gathered(task.name))
+    if len(names) == 1:
+        return task
+    return replace(task, name="regression" if "regression" in names else None)
 
 
 def check_targets(model: nn.Module, source: Source, task: Task) -> None:

@@ -14,7 +14,7 @@ from tnlib.modules import unwrapped
 from tnlib.sizes import positive
 from tnlib.training import resuming, settings
 from tnlib.training.history import History
-from tnlib.training.inference import check_targets, infer_task
+from tnlib.training.inference import agreed, check_targets, infer_task
 from tnlib.training.processes import current_world
 from tnlib.training.recipe import Schedule, default_batch_size, make_optimizer
 from tnlib.training.run import Run
@@ -99,7 +99,7 @@ def fit(
         model.to(usable(device))
     whole = as_source(data, model, batch_size)
     source, held_out, batch_size = training_data(model, whole, validation, batch_size)
-    settled = infer_task(model, whole, loss, task)
+    settled = agreed(infer_task(model, whole, loss, task), world)
     if held_out is not None:
         check_targets(model, held_out, settled)  # Fails now, and not after an epoch.
     optimizer = make_optimizer(model, optimizer, lr)
