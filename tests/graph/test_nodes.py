@@ -188,3 +188,36 @@ def test_every_operation_gives_the_same_twice_and_changes_nothing(name):
     assert (a.network.edges, edge.nodes) == (edges, [a, b])
     assert edge.is_attached_to(b)
     assert not a["left"].is_attached_to(b)
+
+
+def test_an_axis_becomes_a_batch_axis_by_its_name():
+    a, b = tn.randn((2, 3), axes_names=("left", "x")), tn.randn((2, 3), axes_names=("batch", "x"))
+    a["x"] ^ b["x"]
+    a.get_axis("left").name = "batch"
+    torch.testing.assert_close((a @ b).tensor, (a.tensor * b.tensor).sum(1))
+    with pytest.raises(ValueError, match="disconnect"):
+        a.get_axis("x").name = "batch_2"
+
+
+def test_empty_nodes_share_the_first_tensor_that_any_gets():
+    a = tn.ParamNode((2,))
+    b, c, d = [tn.ParamNode((2,), network=a.network) for _ in range(3)]
+    for node, source in ((b, a), (c, b), (d, a)):
+        node.set_tensor_from(source)
+    a.network.delete_node(d)
+    c.tensor = torch.ones(2)
+    assert a.tensor is b.tensor is c.tensor
+    assert d.tensor is None
+    assert len(list(a.network.parameters())) == 1
+
+
+def test_tensorkrowchs_small_methods():
+    a, b, network = tn.ones((2,), dtype=torch.complex64), tn.ones((2,)), tn.TensorNetwork()
+    edge = a[0] ^ b[0]
+    a.network = network
+    assert b.network is network
+    assert edge.copy().nodes == [a, b]
+    assert isinstance(a, tn.graph.AbstractNode)
+    assert (a.is_floating_point(), b.is_floating_point()) == (False, True)
+    assert not a.is_conj()
+    assert b.make_tensor(init_method="copy").tolist() == [1, 0]

@@ -23,7 +23,7 @@ from tnlib.graph.in_place import (
 )
 from tnlib.graph.initializers import copy, empty, ones, rand, randn, zeros
 from tnlib.graph.network import TensorNetwork
-from tnlib.graph.node import Node, ParamNode
+from tnlib.graph.node import AbstractNode, Node, ParamNode
 from tnlib.graph.operations import (
     add,
     conj,
@@ -40,6 +40,7 @@ from tnlib.graph.splits import qr, rq, split, svd, svdr
 from tnlib.graph.stacking import StackNode, stack, stacked_einsum, unbind
 
 __all__ = [
+    "AbstractNode",
     "Axis",
     "Block",
     "Edge",

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from tnlib.errors import TraceError
+from tnlib.planning.program import Batch
+
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
 
@@ -27,10 +30,12 @@ class Axis:
     @name.setter
     def name(self, name: str) -> None:
         (name,) = checked_stems([name], 1)
-        if is_batch(name) != self.is_batch():
-            raise ValueError(
-                f"renaming {self.name!r} to {name!r} would change its being a batch axis"
-            )
+        if self.name == STACK:
+            raise ValueError("the axis of a stack cannot be renamed")
+        if is_batch(name) and not self.node[self.num].is_dangling():
+            raise ValueError(f"{name!r} makes a batch axis, so disconnect {self.name!r} first")
+        if not is_batch(name) and isinstance(self.node.size(self.num), Batch):
+            raise TraceError(f"a traced batch has any size, so it cannot become the axis {name!r}")
         stems = self.node._stems
         self.node._stems = (*stems[: self.num], name, *stems[self.num + 1 :])
         if not self.node.is_resultant():

@@ -91,6 +91,10 @@ class Edge:
     def __repr__(self) -> str:
         return f"Edge({self.name}, size {self.size()})"
 
+    def copy(self) -> "Edge":
+        """Return another handle on the same axes. It compares equal to this one."""
+        return Edge(self._holder, self._port)
+
     def connect(self, other: "Edge") -> "Edge":
         """Join two dangling edges; the same as ``self ^ other``."""
         return connect(self, other)

@@ -13,6 +13,7 @@ from tnlib.graph.axes import STACK, check_name, checked_stems, is_batch
 from tnlib.graph.described import Described
 from tnlib.graph.fills import check_options, fill
 from tnlib.graph.operators import Operators
+from tnlib.graph.pieces import Piece
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import Symbol, Value, recorder, refuse_while_recording
 from tnlib.graph.storage import Storage, piece_of
@@ -52,6 +53,7 @@ class Node(Described, Operators):
     _network: "TensorNetwork"
     _storage: Storage | None = None  # Of a leaf.
     _value: Value | None = None  # Of a data node or a result.
+    _sharing: Sequence["Node"] = ()  # The empty nodes that will share the first tensor of any.
     _role = _LEAF
 
     def __init__(
@@ -136,7 +138,12 @@ class Node(Described, Operators):
 
     @property
     def network(self) -> "TensorNetwork":
+        """Its network. Assigning is ``move_to_network``."""
         return self._network
+
+    @network.setter
+    def network(self, network: "TensorNetwork") -> None:
+        self.move_to_network(network)
 
     def is_leaf(self) -> bool:
         return self._role == _LEAF
@@ -178,15 +185,21 @@ class Node(Described, Operators):
         return tensor
 
     def _values(self) -> Tensor:
-        return self._required(self.tensor)
+        return self._required(self._tensor())
 
-    @property
-    def tensor(self) -> Tensor | None:
-        """The values. Assigning replaces the parameter, so build optimizers afterwards."""
+    def _tensor(self) -> Tensor | None:
         refuse_while_recording(f"reading the tensor of {self._name!r}")
         if isinstance(self._value, Symbol):
             raise TraceError(f"node {self._name!r} was made while tracing, and has no values")
         return self._network._read(self._storage) if self._storage else self._value
+
+    @property
+    def tensor(self) -> Tensor | None:
+        """The values. Assigning replaces the parameter, so build optimizers afterwards."""
+        is_packed = self._storage and self._storage.piece and not torch.compiler.is_compiling()
+        if is_packed and isinstance(self._like(), torch.nn.Parameter):
+            return Piece.of(self)
+        return self._tensor()
 
     @tensor.setter
     def tensor(self, tensor: Tensor | None) -> None:
@@ -208,6 +221,26 @@ class Node(Described, Operators):
     def is_complex(self) -> bool:
         return self.dtype is not None and self.dtype.is_complex
 
+    def is_floating_point(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating_point
+
+    def is_conj(self) -> bool:
+        """Return whether torch holds the tensor as a lazy conjugate."""
+        return (tensor := self._tensor()) is not None and tensor.is_conj()
+
+    def make_tensor(
+        self,
+        shape: Sequence[int] | None = None,
+        init_method: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: float,
+    ) -> Tensor:
+        """Return a tensor filled by ``init_method``, by default of this node's shape."""
+        return fill(
+            self._sizes() if shape is None else shape, init_method, device, dtype, **options
+        )
+
     def set_tensor(
         self,
         tensor: Tensor | None = None,
@@ -220,7 +253,7 @@ class Node(Described, Operators):
         refuse_while_recording("setting a tensor")
         if tensor is None:
             device, dtype = device or self.device, dtype or self.dtype
-            tensor = fill(self._sizes(), init_method, device, dtype, **options)
+            tensor = self.make_tensor(None, init_method, device, dtype, **options)
         elif not isinstance(tensor, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(tensor).__name__}")
         sizes = zip(tensor.shape, self._sizes(), self._stems, strict=False)
@@ -229,6 +262,10 @@ class Node(Described, Operators):
         self._assign(tensor)
 
     def _assign(self, tensor: Tensor) -> None:
+        if isinstance(tensor, Piece) and not isinstance(tensor, torch.nn.Parameter):
+            if tensor.is_current(self):  # As in node.tensor -= step.
+                return
+            tensor = tensor.as_subclass(Tensor)
         storage = self._storage
         if storage is not None:
             if storage.piece and (
@@ -238,8 +275,17 @@ class Node(Described, Operators):
             self._network._replace({storage: tensor})
         elif self.is_leaf():
             self._network._store(self, tensor)
+            for node in self._stop_sharing():
+                node.set_tensor_from(self)
         elif not (self.is_data() and graph.inputs.capture(self, tensor)):
             self._value = tensor
+
+    def _stop_sharing(self) -> list["Node"]:
+        """Leave the empty nodes that wait for one tensor, and return them."""
+        others, self._sharing = [node for node in self._sharing if node is not self], ()
+        for node in others:
+            node._sharing = others
+        return others
 
     def unset_tensor(self) -> None:
         """Leave the node empty."""
@@ -254,12 +300,17 @@ class Node(Described, Operators):
         if (
             type(other) is not type(self)
             or other._network is not self._network
-            or not self.is_leaf()
+            or not (self.is_leaf() and other.is_leaf())
         ):
             raise ValueError(f"only leaves of one type and network share tensors: {self}, {other}")
         if other._sizes() != self._sizes():
             raise ShapeError(f"cannot share a tensor between {self} and {other}")
-        if other._stored() is not self._storage:
+        if other._storage is None and other is not self:
+            self._network._release(self)
+            sharing = [*(other._sharing or [other]), self]
+            for node in sharing:
+                node._sharing = sharing
+        elif other._storage is not self._storage:
             self._network._release(self)
             self._storage = other._stored()
             self._storage.n_nodes += 1
@@ -277,7 +328,7 @@ class Node(Described, Operators):
         if not self.is_leaf():
             raise ValueError(f"only leaf nodes can be parameterized, and {self} is none")
         if set_param != self.is_parameter():
-            nodes, tensor = [self], self.tensor
+            nodes, tensor = [self, *self._stop_sharing()], self._tensor()
             if self._storage and self._storage.n_nodes > 1:
                 nodes = [it for it in self._network._nodes.values() if it._storage is self._storage]
             for node in nodes:
@@ -285,8 +336,8 @@ class Node(Described, Operators):
                 node.__class__ = ParamNode if set_param else Node
             if tensor is not None:
                 self._network._store(nodes[0], tensor.detach().clone())
-                for node in nodes[1:]:
-                    node.set_tensor_from(nodes[0])
+            for node in nodes[1:]:
+                node.set_tensor_from(nodes[0])
         return self
 
     def alias(self) -> "Node":
@@ -302,7 +353,7 @@ class Node(Described, Operators):
         if recorder() or self.is_resultant():
             return self.alias()
         node = type(self)(self._sizes(), self._stems, f"{self._name}_copy", self._network)
-        if share_tensor and self._storage:
+        if share_tensor and self.is_leaf():
             node.set_tensor_from(self)
         elif (tensor := self.tensor) is not None:
             node.set_tensor(tensor.detach().clone())
@@ -310,6 +361,8 @@ class Node(Described, Operators):
 
     def move_to_network(self, network: "TensorNetwork") -> None:
         """Move this node, and all that are connected to it, to another network."""
+        if not isinstance(network, graph.TensorNetwork):
+            raise TypeError(f"expected a TensorNetwork, got {type(network).__name__}")
         if network is self._network:
             return
         refuse_while_recording("moving a node")
@@ -321,6 +374,9 @@ class Node(Described, Operators):
         network._receive(order)
         for node in component:
             node._network = network
+
+
+AbstractNode = Node  # TensorKrowch's name for the base of all nodes.
 
 
 class ParamNode(Node):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tnlib import runtime
 from tnlib.errors import TraceError
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 _active: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
 recording_lock = threading.RLock()  # contract() may rewire edges until its recording ends.
 
+_LAYOUT = {
+    *("shape", "size", "ndim", "dim", "numel", "__len__", "device"),
+    *("dtype", "element_size", "is_complex", "is_floating_point"),
+}
+
 
 class Symbol(NamedTuple):
     """Stands for a tensor while recording. Its dtype and device are those of its first source."""
@@ -34,6 +40,7 @@ class Symbol(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     device: torch.device
+    builder: Builder
 
 
 Value = Tensor | Symbol
@@ -51,17 +58,22 @@ class Source(NamedTuple):
     path: tuple[str, ...] = ()
 
 
-class Recorder:
+class Recorder(TorchFunctionMode):
     """Collects what ``contract()`` does.
 
     Attributes:
         holders: The call's objects, then any tensors that came from elsewhere.
         sources: Where each of the program's inputs comes from.
         data: The value of each data node.
+        uses_values: Whether it has computed with a tensor itself, which a plan cannot repeat.
+        tied: Pairs of paths from the network that lead to the same input.
     """
 
     def __init__(self, holders: list[Any]) -> None:
+        super().__init__()
         self.builder = Builder()
+        self.uses_values = False
+        self.tied: list[tuple[tuple[str, ...], tuple[str, ...]]] = []
         self.holders = holders
         self.sources: list[Source] = []
         self.data: dict[Node, Symbol] = {}
@@ -69,11 +81,17 @@ class Recorder:
         self._given: dict[int, Symbol] = {}
         self._wiring: list[tuple[Port, Port | None, bool]] = []
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        self.uses_values |= (func.__self__.__name__ if name == "__get__" else name) not in _LAYOUT
+        return func(*args, **(kwargs or {}))
+
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _active.set(self)
         try:
-            yield
+            with self:
+                yield
         finally:
             _active.reset(token)
             for port, partner, is_first in reversed(self._wiring):
@@ -85,7 +103,7 @@ class Recorder:
 
     def add_input(self, source: Source, shape: Shape, like: Any) -> Symbol:
         self.sources.append(source)
-        return Symbol(self.builder.add_input(shape), shape, like.dtype, like.device)
+        return Symbol(self.builder.add_input(shape), shape, like.dtype, like.device, self.builder)
 
     def _holder(self, thing: Any) -> int:
         position = next((i for i, held in enumerate(self.holders) if held is thing), None)
@@ -115,15 +133,28 @@ class Recorder:
         """Return the value of a tensor that belongs to no node of the network."""
         if id(tensor) not in self._given:
             network = self.holders[0]
-            named = [*network.named_parameters(), *network.named_buffers()]
-            path = next((name for name, held in named if held is tensor), None)
-            source = Source(0, tuple(path.split("."))) if path else Source(self._holder(tensor))
+            named = [
+                *network.named_parameters(remove_duplicate=False),
+                *network.named_buffers(remove_duplicate=False),
+            ]
+            paths = [tuple(name.split(".")) for name, held in named if held is tensor]
+            self.tied += [(paths[0], other) for other in paths[1:]]
+            is_own = paths and not any(held is tensor for held in self.holders)
+            source = Source(0, paths[0]) if is_own else Source(self._holder(tensor))
             shape = free_batch(tensor.shape, names) if names else tuple(tensor.shape)
             self._given[id(tensor)] = self.add_input(source, shape, tensor)
         return self._given[id(tensor)]
 
+    def check(self, symbols: Sequence[Symbol]) -> None:
+        if any(symbol.builder is not self.builder for symbol in symbols):
+            raise TraceError(
+                "contract() uses a result that it kept from an earlier call, which has no values; "
+                "compute it in every call"
+            )
+
     def emit(self, kernel: str, operands: Sequence[Value], *settings: Any) -> list[Symbol]:
         symbols = [self.given(it) if isinstance(it, Tensor) else it for it in operands]
+        self.check(symbols)
         writes = self.builder.emit(kernel, [symbol.value for symbol in symbols], *settings)
         return [Symbol(value, self.builder.shapes[value], *symbols[0][2:]) for value in writes]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from tnlib.graph import state
-from tnlib.graph.recorder import refuse_while_recording
+from tnlib.graph.recorder import recorder, refuse_while_recording
 from tnlib.graph.storage import Storage, TensorStore, as_parameter, key_for, retire
 
 if TYPE_CHECKING:
@@ -37,8 +37,18 @@ class NodeRegistry(TensorStore):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name not in ("training", "_is_torch_compile"):  # contract() may have read any other.
+        if name not in ("training", "_is_torch_compile") and not recorder():
             self._changed()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        def kinds() -> list[Any]:
+            return [(it.dtype, it.device) for it in (*self.parameters(), *self.buffers())]
+
+        before = kinds()
+        super()._apply(fn, recurse)
+        if kinds() != before:  # contract() may have asked a node for these.
+            self._changed()
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_recordings": {}}
@@ -157,6 +167,7 @@ class NodeRegistry(TensorStore):
 
     def _release(self, node: "Node") -> None:
         """Take a node's tensor away from it."""
+        node._stop_sharing()
         storage = node._storage
         if storage is not None:
             node._shape = self._shape_of(storage)
@@ -168,7 +179,8 @@ class NodeRegistry(TensorStore):
     def _receive(self, nodes: Iterable["Node"]) -> None:
         """Move nodes here from other networks. Their parameters stay the same objects."""
         arrived: dict[Storage, Storage] = {}
-        for node in nodes:
+        waiting = {node: node._sharing for node in nodes}
+        for node in waiting:
             source, storage = node.network, node._storage
             if storage is not None:
                 if storage.piece:
@@ -183,6 +195,8 @@ class NodeRegistry(TensorStore):
             elif storage is not None:
                 key = self._put(node._name, tensor, node.is_parameter())
                 node._storage = arrived[storage] = Storage(key)
+        for node, sharing in waiting.items():
+            node._sharing = [other for other in sharing if other in waiting]
 
     def _owners(self) -> dict[Storage, "Node"]:
         """Return the first node that uses each tensor."""

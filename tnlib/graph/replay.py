@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,7 +12,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tnlib import runtime
-from tnlib.graph import inputs
+from tnlib.graph import guards, inputs
+from tnlib.graph.axes import Axis
+from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
 from tnlib.graph.recorder import Recorder, Source, Symbol, free_batch, recording_lock
 from tnlib.graph.registry import NodeRegistry
@@ -31,11 +35,15 @@ class Recording(NamedTuple):
         sources: The place of each input.
         strays: Tensors and networks that ``contract()`` found elsewhere. They may differ on the
             next call, so a recording that has any is used only once.
+        guards: What ``contract()`` could read. The plan is right while all of it stays the same.
+        arguments: The objects whose ids are in the key. While they live, no others get those ids.
     """
 
     plan: Plan
     sources: tuple[Source, ...]
     strays: tuple[Any, ...]
+    guards: tuple[guards.Guard, ...]
+    arguments: tuple[Any, ...]
 
 
 class Call(NamedTuple):
@@ -48,46 +56,63 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def key_and_holders(self) -> tuple[Any, list[Any]]:
+    def key(self, holders: list[Any], others: list[Any]) -> Any:
+        """Return the key. Tensors and networks among the arguments go to ``holders``."""
         nodes = self.network._data_nodes
         skip = inputs.n_batch_axes(next(iter(nodes.values()))) if nodes else 0
         shapes = tuple([(t.ndim, *t.shape[skip:]) for t in self.tensors])
-        holders = [self.network, *self.tensors]
-        arguments = _frozen((self.args, self.options), holders) if self.args or self.options else ()
-        return (self.method, self.network.training, self.is_list, shapes, arguments), holders
+        given = self.args or self.options
+        arguments = _frozen((self.args, self.options), holders, others) if given else ()
+        return self.method, self.network.training, self.is_list, shapes, arguments
 
 
-def _frozen(value: Any, holders: list[Any]) -> Any:
-    """Return a hashable stand-in for an argument, and collect the tensors and networks in it."""
+def _frozen(value: Any, holders: list[Any], others: list[Any]) -> Any:
+    """Return a hashable stand-in for an argument. What that does not describe goes to ``others``."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return kind, value
+    if isinstance(value, list | tuple | dict | set | frozenset):
+        others += [] if kind in (list, tuple, dict) else [kind]
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return kind, *[_frozen(item, holders, others) for item in items]
     if isinstance(value, Tensor | NodeRegistry):
-        same = [i for i, held in enumerate(holders) if held is value]
+        same = tuple([i for i, held in enumerate(holders) if held is value])
         holders.append(value)
         if isinstance(value, Tensor):
-            return "held", tuple(same), tuple(value.shape), value.dtype
-        data = _frozen(
-            [node._value for node in value._data_nodes.values() if node._value is not None], holders
-        )
-        return "held", tuple(same), value._revision, data
-    if isinstance(value, dict):
-        return "dict", *[(name, _frozen(item, holders)) for name, item in value.items()]
-    if isinstance(value, list | tuple):
-        return "list", *[_frozen(item, holders) for item in value]
-    return value
+            return "held", same, tuple(value.shape), value.dtype
+        others.append(value)
+        data = [node._value for node in value._data_nodes.values() if node._value is not None]
+        return "held", same, value._revision, _frozen(data, holders, others)
+    if isinstance(value, guards.CONSTANTS):
+        return kind, value, str(value) if value == 0 else ""  # -0.0 equals 0.0.
+    if is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        others.append(kind)
+        return kind, *[_frozen(getattr(value, it.name), holders, others) for it in fields(kind)]
+    others.append(value)
+    return kind, value if isinstance(value, MethodType | Edge | Axis) else id(value)
 
 
-def _record(call: Call, key: Any, holders: list[Any]) -> Recording:
+def _record(call: Call, key: Any, holders: list[Any], others: list[Any]) -> Recording:
     network, active = call.network, Recorder(list(holders))
     with recording_lock:
+        readable = guards.Search(network, call.method, others)
         if call.tensors:
             _bind_data(active, call)
-        with active.active():
+        with guards.keeping_nodes(readable.containers), active.active():
             result = getattr(network, call.method)(*call.args, **call.options)
             if not isinstance(result, Node):
                 raise TypeError(f"{call.method}() must return a Node, got {type(result).__name__}")
             output: Any = result._operand()
-        plan = make_plan(active.builder.finish(output.value))
-        recording = Recording(plan, tuple(active.sources), tuple(active.holders[len(holders) :]))
-        if not recording.strays:
+            active.check([output])
+        recording = Recording(
+            make_plan(active.builder.finish(output.value)),
+            tuple(active.sources),
+            tuple(active.holders[len(holders) :]),
+            (*readable.guards, *[guards.Guard(guards.tied, network, *it) for it in active.tied]),
+            tuple([it for it in others if not isinstance(it, NodeRegistry)]),
+        )
+        network._recordings.pop(key, None)
+        if readable.is_complete and not (recording.strays or active.uses_values):
             if len(network._recordings) >= _MOST_RECORDINGS:
                 network._recordings.clear()
             network._recordings[key] = recording
@@ -107,11 +132,13 @@ def _bind_data(active: Recorder, call: Call) -> None:
 
 def recording_for(call: Call) -> tuple[Recording, list[Tensor]]:
     """Return the recording for a call, and the tensors that its plan takes."""
-    key, holders = call.key_and_holders()
+    holders: list[Any] = [call.network, *call.tensors]
+    others: list[Any] = []
+    key = call.key(holders, others)
     recording = call.network._recordings.get(key)
-    if recording is None:
+    if recording is None or not guards.hold(recording.guards):
         record = torch.compiler.disable(_record) if torch.compiler.is_compiling() else _record
-        recording = record(call, key, holders)
+        recording = record(call, key, holders, others)
     holders += recording.strays
     operands = []
     for position, path in recording.sources:
@@ -127,7 +154,8 @@ def recording_for(call: Call) -> tuple[Recording, list[Tensor]]:
 
 def run(call: Call) -> Tensor:
     """Run a call. A batch whose temporaries would exceed the memory budget runs in parts."""
-    (plan, _, _), operands = recording_for(call)
+    recording, operands = recording_for(call)
+    plan = recording.plan
     room = call.network.memory_budget // operands[0].element_size()
     n_data, sizes = len(call.tensors), zip(operands[0].shape, plan.program.shapes[0], strict=True)
     batch = math.prod([size for size, planned in sizes if isinstance(planned, Batch)])

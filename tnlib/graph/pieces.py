@@ -1,0 +1,139 @@
+"""What ``node.tensor`` is in a packed network: a view that stands in for a parameter."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tnlib.graph.storage import Storage, piece_of
+
+if TYPE_CHECKING:
+    from tnlib.graph.node import Node
+
+_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+_RESHAPES = ("set_", "resize_", "resize_as_", "squeeze_", "unsqueeze_", "t_", "transpose_")
+_UNPACK = "call unpack() on its network, or build that with packed=False"
+
+
+class Piece(Tensor):
+    """A node's part of a flat parameter. A plain view would swallow writes and have no gradient.
+
+    Operations return plain tensors. Only ``detach`` returns a piece, of no node, because
+    ``nn.Parameter`` demands that.
+    """
+
+    _node: "Node | None" = None
+
+    @staticmethod
+    def of(node: "Node") -> "Piece":
+        with torch.inference_mode(False), torch.enable_grad():  # It may be kept, and used later.
+            piece = node._values().as_subclass(Piece)
+        piece._node = node
+        return piece
+
+    def is_current(self, node: "Node") -> bool:
+        """Return whether this is still the memory that ``node`` uses."""
+        return self._node is node and node._storage is not None and self.is_set_to(node._values())
+
+    def _place(self) -> tuple[Tensor, Storage]:
+        """Return the flat parameter, and a copy of the place in it."""
+        node: Any = self._node
+        if not self.is_current(node):
+            raise RuntimeError(
+                f"the parameter that held this tensor of {node.name!r} has been replaced; "
+                "read node.tensor again"
+            )
+        return node.network._whole(node._storage.key), Storage("", node._storage.piece)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = f"{name[2:5]} {func.__self__.__name__}" if name in ("__get__", "__set__") else name
+        target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+                _check_inputs(args[1] if func is torch.autograd.grad else kwargs.get("inputs"))
+            if isinstance(target, Piece) and target._node is not None:
+                if name in _AS_PARAMETER:
+                    return _AS_PARAMETER[name](*args, **kwargs)
+                if name in _RESHAPES:
+                    raise RuntimeError(f"{name} cannot change a packed node; assign node.tensor")
+                if name in _WRITES or "out" in kwargs or (name[-1:] == "_" and name[:1] != "_"):
+                    target._place()
+            result = func(*args, **kwargs)
+            return result.as_subclass(Piece) if func is Tensor.detach else result
+
+    def _plain(self) -> Tensor:
+        plain = self.as_subclass(Tensor).detach().requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(plain, self.requires_grad) if "_is_param" in vars(self) else plain
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._plain().__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+
+def _check_inputs(inputs: Any) -> None:
+    for tensor in [inputs] if isinstance(inputs, Tensor) else inputs or ():
+        if isinstance(tensor, Piece) and tensor._node is not None:
+            raise RuntimeError(f"autograd cannot single out a packed node; {_UNPACK}")
+
+
+def _overwrite(view: Tensor, values: Tensor | None, what: str) -> None:
+    kinds = [None if it is None else (it.shape, it.dtype, it.device) for it in (view, values)]
+    if values is None or kinds[0] != kinds[1]:
+        raise RuntimeError(f"{what} of a packed node needs {kinds[0]}, got {kinds[1]}; {_UNPACK}")
+    view.detach().copy_(values.detach().clone())
+
+
+def _data(piece: Piece) -> Tensor:
+    return piece_of(*piece._place()).data
+
+
+def _grad(piece: Piece) -> Tensor | None:
+    whole, place = piece._place()
+    return None if whole.grad is None else piece_of(whole.grad, place)
+
+
+def _set_grad(piece: Piece, values: Tensor | None) -> None:
+    whole, place = piece._place()
+    if values is not None or whole.grad is not None:
+        grad = torch.zeros_like(whole) if whole.grad is None else whole.grad
+        _overwrite(piece_of(grad, place), values, "grad")
+        whole.grad = grad
+
+
+def _require_grad(piece: Piece, requires_grad: bool = True) -> Tensor:
+    node: Any = piece._node
+    if piece._place()[0].requires_grad == requires_grad:
+        return piece
+    node.network._unpack()
+    return node._values().requires_grad_(requires_grad)
+
+
+def _register_hook(piece: Piece, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    whole, place = piece._place()
+
+    def on_whole(grad: Tensor) -> Tensor:
+        grad = grad.clone()
+        if (new := hook(piece_of(grad, place).clone())) is not None:
+            piece_of(grad, place).copy_(new)
+        return grad
+
+    return whole.register_hook(on_whole)
+
+
+_AS_PARAMETER: dict[str, Callable[..., Any]] = {
+    "get data": _data,
+    "set data": lambda piece, values: _overwrite(_data(piece), values, "data"),
+    "get grad": _grad,
+    "set grad": _set_grad,
+    "set requires_grad": _require_grad,
+    "requires_grad_": _require_grad,
+    "register_hook": _register_hook,
+}
