@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tnlib import rpn
 from tnlib.errors import ShapeError
+from tnlib.rpn.processing import Processing
 
 _RANDOM = (
     rpn.MaskingReconciliation,
@@ -31,6 +32,7 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[Tensor]]]:
             raise ValueError(
                 f"tinyBIG computes layout='outer', but the model has {module.reconciliation}"
             )
+        _check_steps(module, prefix)
         nodes = [
             node
             for channel in range(module.channels)
@@ -46,6 +48,22 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[Tensor]]]:
         for key, tensors in groups.items():
             if tensors and tensors[0] is not None:
                 yield prefix + key, tensors
+
+
+def _check_steps(head: rpn.RPNHead, prefix: str) -> None:
+    """Refuse the parts whose outputs depend on more than tinyBIG's state dict holds."""
+    for name, part in head.named_modules(prefix=prefix[:-1]):
+        if isinstance(part, rpn.LaguerreExpansion):
+            raise ValueError(
+                f"{name}: weights for tinyBIG's Laguerre terms do not fit the true ones"
+            )
+        for step in part.arguments() if isinstance(part, Processing) else ():
+            if step == "batch_norm" or (isinstance(step, nn.Module) and step.state_dict()):
+                raise ValueError(
+                    f"{name} has the step {step!r}, but tinyBIG saves no weights or batch statistics "
+                    "of processing steps. Its batch norm always uses the batch's own, like "
+                    "nn.BatchNorm1d(size, affine=False, track_running_stats=False), which loads"
+                )
 
 
 def load_tinybig(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:

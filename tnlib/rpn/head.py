@@ -13,7 +13,7 @@ from tnlib.graph.replay import in_parts
 from tnlib.kernels import layer_norm
 from tnlib.modules import n_parameters
 from tnlib.planning.plan import readable_bytes
-from tnlib.rpn.expansions.base import Expansion
+from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
 from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
@@ -23,6 +23,7 @@ from tnlib.rpn.remainders import Remainder, ZeroRemainder
 from tnlib.sizes import positive
 
 _MOST_CHANNELS = 1024
+_BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
 
 
 class RPNHead(TensorNetwork):
@@ -86,11 +87,7 @@ class RPNHead(TensorNetwork):
         )
         self.remainder = _part("remainder", remainder, Remainder, ZeroRemainder)
 
-        raw = self.expansion.structure(m)
-        self._normalizes = (
-            self.expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
-        )
-        self._features = raw if self._normalizes else self.expansion.finished_structure(m)
+        self._features, self._normalizes = _features_of(self.expansion, m)
         factors = self.reconciliation.factors_for(n, self._features)
         self._check_budget(factors, dtype)
         self.expansion.bind(m)
@@ -104,6 +101,18 @@ class RPNHead(TensorNetwork):
         self.pack()
         self.bias = nn.Parameter(torch.zeros(n)) if bias else None
         self.to(device=device, dtype=dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BUILT_FROM and getattr(self, name, value) != value:
+            features = name == "expansion" and _features_of(value, self.m)
+            if features != (self._features, self._normalizes):
+                raise AttributeError(
+                    f"this head's weights are built for {name}={getattr(self, name)}, and do not "
+                    f"fit {value}; build a new RPNHead"
+                )
+            value = value.claimed()
+            value.bind(self.m)
+        super().__setattr__(name, value)
 
     def _check_budget(self, factors: dict[str, Factor], dtype: torch.dtype | None) -> None:
         counts = [*self._features.sizes, *[math.prod(f.shape) for f in factors.values()]]
@@ -184,7 +193,8 @@ class RPNHead(TensorNetwork):
         per_sample = max(self._features.sizes) * x.element_size()
         if per_sample * x.shape[0] <= self.memory_budget:
             return self._product(x)
-        mixes = any(isinstance(m, nn.BatchNorm1d) and m.training for m in self.expansion.modules())
+        norms = [m for m in self.expansion.modules() if isinstance(m, nn.BatchNorm1d)]
+        mixes = any(norm.training or not norm.track_running_stats for norm in norms)
         if mixes or per_sample > self.memory_budget:
             raise MemoryError(self._over_budget(readable_bytes(per_sample * x.shape[0])))
         return in_parts(self._product, [x], self.memory_budget // per_sample)
@@ -231,6 +241,13 @@ class RPNHead(TensorNetwork):
             *steps,
         ]
         return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
+
+
+def _features_of(expansion: Expansion, m: int) -> tuple[Structure, bool]:
+    """Return what the weight multiplies, and whether the head applies a layer norm afterwards."""
+    raw = expansion.structure(m)
+    normalizes = expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
+    return raw if normalizes else expansion.finished_structure(m), normalizes
 
 
 def _part(name: str, given: Any, kind: Any, default: Any) -> Any:

@@ -15,6 +15,15 @@ class Part(nn.Module):
     """A part of a head. It keeps each constructor argument in an attribute of that name."""
 
     _in_use = False
+    _built_from: tuple[str, ...] = ()  # The attributes that a head reads only once.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._in_use and name in self._built_from:
+            raise AttributeError(
+                f"a head has been built from {type(self).__name__}.{name}, so that cannot change; "
+                "build a new part and a new head"
+            )
+        super().__setattr__(name, value)
 
     def claimed(self: Self) -> Self:
         """Return this part for a head, or a copy if another head has it already."""

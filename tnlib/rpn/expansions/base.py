@@ -50,6 +50,8 @@ class Expansion(Part):
             anything else makes a head form the features.
     """
 
+    _built_from: tuple[str, ...] = ("postprocess",)
+
     def __init__(self, *, preprocess: Steps = None, postprocess: Steps = None) -> None:
         super().__init__()
         self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
@@ -105,6 +107,8 @@ def by_feature(terms: Sequence[Tensor]) -> Tensor:
 class Powers(Expansion):
     """Some features, their outer product with themselves, and so on up to order ``d``."""
 
+    _built_from = ("d", "postprocess")
+
     def __init__(self, d: int, **steps: Any) -> None:
         super().__init__(**steps)
         self.d = positive("d", d, MOST_ORDER)
@@ -143,6 +147,8 @@ class TaylorExpansion(Powers):
 
 
 class _Composition(Expansion):
+    _built_from = ("expansions", "postprocess")
+
     def __init__(self, expansions: Sequence[Expansion], **steps: Any) -> None:
         super().__init__(**steps)
         if not expansions or not all(isinstance(part, Expansion) for part in expansions):

@@ -134,6 +134,9 @@ class BSplineExpansion(Expansion):
         (low, high), d, count = self.grid_range, self.d, self.t + self.d
         position = ((x - low) * (self.t / (high - low)) + d).clamp(-1, count + d)
         cell = position.detach().floor()
+        if d == 0:  # These jump at the knots, so rounding must not decide what is on the grid.
+            on_grid = (x >= low) & (x <= high)
+            cell = cell.clamp(0, count - 1).masked_fill(~on_grid, -1)
         offset = position - cell
         # Only the d + 1 splines that end in cells from this one on are not zero: de Boor's rule.
         values = [offset * 0 + 1]

@@ -52,6 +52,7 @@ class Reconciliation(Part):
     suggested_lr = 3e-3
     gain = 1.0
     is_prunable = True
+    _built_from = ("c", "p", "q", "r", "l", "hidden_dim", "static", "layout", "order")
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         """Return the tensors of the weight, by name."""

@@ -11,6 +11,7 @@ from tnlib.rpn.reconciliations.base import Factor, Reconciliation, constant, nor
 from tnlib.sizes import positive
 
 Nodes = Mapping[str, Node]
+_FEW_PARAMETERS_LR = 3e-2  # A few numbers that steer fixed random matrices have far to go.
 
 
 def _whole(n: int, *nodes: Node) -> Factorized:
@@ -97,6 +98,8 @@ class LowRankReconciliation(Reconciliation):
 class RandomMatrixAdaptionReconciliation(LowRankReconciliation):
     """``diag(rows) @ A @ diag(ranks) @ B``, where ``A`` and ``B`` are fixed and random."""
 
+    suggested_lr = _FEW_PARAMETERS_LR
+
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         return {
             "rows": Factor({"row": n, "one": 1}, constant(1)),
@@ -125,6 +128,8 @@ class HypernetReconciliation(Reconciliation):
         self.l = positive("l", l)
         self.hidden_dim = positive("hidden_dim", hidden_dim)
         self.static = static
+        if static:
+            self.suggested_lr = _FEW_PARAMETERS_LR
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         hidden, trains = self.hidden_dim, not self.static
@@ -144,6 +149,8 @@ class HypernetReconciliation(Reconciliation):
 
 class RandomMatrixHypernetReconciliation(Reconciliation):
     """``sigmoid(w @ P @ Q) @ S @ T``, with ``l`` parameters ``w`` and fixed factors of rank ``r``."""
+
+    suggested_lr = _FEW_PARAMETERS_LR
 
     def __init__(self, r: int = 2, l: int = 64, hidden_dim: int = 128) -> None:  # noqa: E741
         super().__init__()
