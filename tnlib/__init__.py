@@ -8,6 +8,7 @@ from tnlib.checkpoint import load, save
 from tnlib.devices import best_device
 from tnlib.errors import CheckpointError, ShapeError, TraceError, TrainingError
 from tnlib.graph import (
+    AbstractNode,
     Axis,
     Block,
     Edge,
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AbstractNode",
     "Axis",
     "Block",
     "CheckpointError",

@@ -217,7 +217,7 @@ def test_tensorkrowchs_small_methods():
     a.network = network
     assert b.network is network
     assert edge.copy().nodes == [a, b]
-    assert isinstance(a, tn.graph.AbstractNode)
+    assert isinstance(a, tn.AbstractNode)
     assert (a.is_floating_point(), b.is_floating_point()) == (False, True)
     assert not a.is_conj()
     assert b.make_tensor(init_method="copy").tolist() == [1, 0]
