@@ -82,10 +82,9 @@ def test_a_change_to_what_contract_reads_is_noticed(name):
     assert_near(net(X), 3 * net.plain(X), 1e-6)
 
 
-@pytest.mark.parametrize("name", WATCHED)
+@pytest.mark.parametrize("name", sorted(WATCHED.keys() - {"getattr"}))  # That could read anything.
 def test_a_plan_is_kept_while_only_other_things_change(name):
     net = stateful(WATCHED[name][0])
-    del net.array  # getattr could read it, and arrays cannot be watched.
     net(X)
     plan = plan_of(net)
     net.gain.data.add_(1)
