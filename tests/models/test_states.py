@@ -43,14 +43,14 @@ def test_marginals_and_operators_on_the_outputs(build):
     model, x = build(out_features=[1, 4]), torch.rand(3, 4, 2, **F64)
     y, operator = model(x), MPO(2, 2, 2, 3, dtype=model.weights_0.dtype)
     matrix, dense = torch.randn(2, 2, dtype=y.dtype), einsum_of(operator)
-    assert_near(model(x, marginalize_output=True), torch.einsum("aij,bij->ab", y, y.conj()))
-    between = torch.einsum("aij,ik,jl,bkl->ab", y, matrix, matrix, y.conj())
+    assert_near(model(x, marginalize_output=True), torch.einsum("aij,bij->ab", y.conj(), y))
+    between = torch.einsum("aij,ik,jl,bkl->ab", y.conj(), matrix, matrix, y)
     assert_near(model(x, marginalize_output=True, embedding_matrices=matrix), between)
     applied = torch.einsum("aij,ikjl->akl", y, dense)
     assert_near(model(x, mpo=operator), applied)
     assert_near(
         model(x, marginalize_output=True, mpo=operator),
-        torch.einsum("akl,bkl->ab", applied, y.conj()),
+        torch.einsum("aij,ikjl,bkl->ab", y.conj(), dense, y),
     )
 
 

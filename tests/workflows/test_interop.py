@@ -74,6 +74,94 @@ def test_canonicalize_truncates_as_tensorkrowch_does(tk, options):
     assert_near(ours(x), theirs(x), 1e-7)
 
 
+@pytest.mark.parametrize("between", [None, "embedding_matrices", "mpo"])
+def test_complex_marginals_are_tensorkrowchs(tk, between):
+    complex_ = {"dtype": torch.complex128}
+    cores = [
+        core.detach()
+        for core in tn.models.MPS(5, 2, 3, "pbc", init_method="randn", **complex_).tensors
+    ]
+    matrices, operator = torch.randn(2, 2, 2, **complex_), torch.randn(2, 2, 2, 2, 2, **complex_)
+    x, results = torch.randn(4, 3, 2, **complex_), []
+    for library in (tn, tk):
+        model = library.models.MPS(tensors=cores, out_features=[1, 2])
+        given = {
+            "embedding_matrices": list(matrices),
+            "mpo": library.models.MPO(tensors=list(operator)),
+        }
+        results.append(
+            model(x, marginalize_output=True, **{between: given[between]} if between else {})
+        )
+    assert_near(*results)
+
+
+def test_sites_are_described_as_tensorkrowch_does(tk):
+    found = []
+    for library in (tn, tk):
+        layer, uniform = (
+            library.models.MPSLayer(8, 2, 3, 2),
+            library.models.UMPSLayer(4, 2, 3, 2, 1),
+        )
+        layer.in_features = [0, 1, 4, 4, 7]
+        uniform.uniform_memory.tensor = torch.ones(2, 2, 2)
+        state = library.models.MPS(9, 2, 4, in_features=[])
+        state.initialize(None, "unit", "cpu", torch.float64)
+        found.append(
+            [
+                (layer.in_regions, layer.out_regions, layer.out_position),
+                [bool((node.tensor == 1).all()) for node in uniform.mats_env],
+                library.models.MPSData(3, 2, 2).mats_env[1].axes_names,
+                (state.mats_env[4].dtype, round(state.norm().item() ** 2) < 2**9),
+            ]
+        )
+    assert found[0] == found[1]
+
+
+def merging_layer(library):
+    """Return a layer whose nodes may hold several sites."""
+
+    class Merging(library.models.MPSLayer):
+        def contract(self):
+            result = self.left_node
+            for node in self.mats_env:
+                while inputs := [axis for axis in node.axes if "input" in axis.name]:
+                    node = node @ node.neighbours(inputs[0])
+                result = result @ node
+            return result @ self.right_node
+
+    torch.manual_seed(0)
+    model = Merging(7, 2, 3, 3, init_method="randn_eye", std=0.3, **F64)
+    model._left_node = model._left_node.parameterize(False)
+    model._right_node = model._right_node.parameterize(False)
+    model.out_node.get_axis("input").name = "output"
+    model.set_data_nodes()
+    return model
+
+
+def test_training_merged_pairs_takes_tensorkrowchs_steps(tk):
+    x, results = torch.rand(5, 6, 2, **F64), []
+    for library in (tn, tk):
+        model = merging_layer(library)
+        for first in (0, 1, 0):
+            for i in range(first, first + model.n_features // 2):
+                block = library.contract_between_(*model.mats_env[i : i + 2]).parameterize(True)
+                model._mats_env = [*model.mats_env[:i], block, *model.mats_env[i + 2 :]]
+            model.trace(x[:1])
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            model(x).square().mean().backward()
+            optimizer.step()
+            model.reset()
+            for i in reversed(range(first, first + model.n_features // 2)):
+                block = model.mats_env[i]
+                a, b = library.split_(block, block.axes[:2], block.axes[2:], rank=2)
+                a.get_axis("split").name, b.get_axis("split").name = "right", "left"
+                model._mats_env = [*model.mats_env[:i], a, b, *model.mats_env[i + 1 :]]
+        model.update_bond_dim()
+        results.append((model(x), model.bond_dim, model.phys_dim))
+    assert_near(results[0][0], results[1][0], 1e-7)
+    assert results[0][1:] == results[1][1:]
+
+
 def test_randn_eye_draws_the_same_numbers(tk):
     models = []
     for library in (tn, tk):

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from tnlib.errors import ShapeError
 from tnlib.graph.node import Device
-from tnlib.linalg.chains import exact
+from tnlib.linalg.chains import exact, relative_distance
 from tnlib.linalg.splitting import thin_svd
 from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
@@ -157,15 +157,16 @@ def tt_rss(
         if not return_info:
             return cores
         model = MPS(tensors=cores, out_features=[] if output is None else [output])
-        error = float(
-            (model(vectors.to(dtype)).view(targets.shape) - targets).norm() / targets.norm()
-        )
+        found = model(vectors.to(dtype)).view(targets.shape)
+        error = relative_distance([exact(targets), exact(found)], [0.0, 0.0])
     return cores, {"total_time": time.perf_counter() - started, "val_eps": error}
 
 
 def _labels(labels: Tensor | None, targets: Tensor) -> Tensor:
     if labels is None or targets.shape[1] == 1:
-        return torch.multinomial(exact(targets).abs().square() + 1e-300, 1)[:, 0]
+        sizes = exact(targets).abs()
+        shares = (sizes / sizes.amax(1, keepdim=True)).nan_to_num(1.0)  # 0 / 0: any will do.
+        return torch.multinomial(shares.square(), 1)[:, 0]
     if labels.shape != targets.shape[:1] or labels.min() < 0 or labels.max() >= targets.shape[1]:
         raise ValueError(f"expected {len(targets)} labels below {targets.shape[1]}")
     return labels.cpu().long()

@@ -1,38 +1,32 @@
 """Canonical forms of chains, as pure functions from cores to cores.
 
-A core is ``(left, phys, right)``, in double precision on the CPU. An open chain has outer bonds of
-size 1. The closing bond of a ring is never touched. Scales are carried as logarithms.
+A core is ``(left, phys, right)``, in double precision on the CPU, and of any scale. An open chain
+has outer bonds of size 1. Scales are carried as logarithms.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tnlib.linalg.splitting import thin_svd
+from tnlib.kernels.modes import transforming
+from tnlib.linalg.scales import Cores, absorbs_safely, conditioned, mirrored, normalized, with_scale
+from tnlib.linalg.splitting import split_matrix, thin_svd
 from tnlib.linalg.truncation import Truncation
 
-Cores = list[Tensor]
-_MOST_LOG = 700.0  # exp() of more than this overflows a double.
+_MOST_LOG = 709.0  # exp() of more than this overflows a double.
 
 
-def exact(tensor: Tensor) -> Tensor:
-    """Return a detached tensor in double precision on the CPU. It may share memory."""
-    tensor = tensor.detach().cpu()  # First, because Apple's device has no float64.
+def widened(tensor: Tensor) -> Tensor:
+    """Return a tensor in double precision on the CPU. It may share memory."""
+    tensor = tensor.cpu()  # First, because Apple's device has no float64.
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def normalized(tensor: Tensor) -> tuple[Tensor, float]:
-    """Return the tensor with norm 1, and the logarithm of its norm. Zeros stay as they are."""
-    norm = torch.linalg.vector_norm(tensor).item()
-    return (tensor / norm, math.log(norm)) if norm else (tensor, 0.0)
-
-
-def mirrored(cores: Sequence[Tensor]) -> Cores:
-    """Return the same chain, read from right to left."""
-    return [core.permute(2, 1, 0) for core in reversed(cores)]
+def exact(tensor: Tensor) -> Tensor:
+    """Return ``widened(tensor)`` without its gradient."""
+    return widened(tensor.detach())
 
 
 def absorb(matrix: Tensor, core: Tensor) -> Tensor:
@@ -40,48 +34,61 @@ def absorb(matrix: Tensor, core: Tensor) -> Tensor:
     return (matrix @ core.flatten(1)).view(len(matrix), *core.shape[1:])
 
 
-def orthogonalized(cores: Sequence[Tensor], stop: int) -> tuple[Cores, float]:
-    """Make the cores before ``stop`` isometries. Returns the cores, and the log scale removed."""
-    cores, log_scale = list(cores), 0.0
-    for i in range(stop):
-        q, r = torch.linalg.qr(cores[i].flatten(0, 1))
-        cores[i] = q.reshape(*cores[i].shape[:2], -1)
-        cores[i + 1], log = normalized(absorb(r, cores[i + 1]))
-        log_scale += log
-    return cores, log_scale
-
-
-def truncated(
-    cores: Sequence[Tensor],
-    stop: int,
-    rule: Truncation,
-    *,
-    log_scale: float | None,
-    rest_is_isometric: bool = False,
-) -> tuple[Cores, float]:
-    """Like ``orthogonalized``, but truncate by the SVD of each pair of neighbours.
+def split_off(
+    matrix: Tensor, following: Tensor | None, rule: Truncation | None, log_scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return an isometry and the rest of a matrix, truncated by the SVD of ``matrix @ following``.
 
     Args:
-        cores: The chain.
-        stop: The site at which to end.
-        rule: What to keep.
-        log_scale: The scale that ``cores`` lack, which ``rule.cutoff`` takes into account.
-            None applies the cutoff to the carried core as it is, with norm 1.
-        rest_is_isometric: Whether all later cores are right isometries, which saves a QR.
+        matrix: ``(rows, bond)``.
+        following: ``(bond, columns)``, or None for an isometry.
+        rule: What to keep; None uses QR and keeps everything.
+        log_scale: The scale that the product lacks, which ``rule.cutoff`` takes into account.
     """
-    cores, removed = list(cores), 0.0
-    for i in range(stop):
-        matrix = pair = cores[i].flatten(0, 1)
-        if not rest_is_isometric:
-            # The next core's triangular factor gives the pair's singular values at less cost.
-            pair = matrix @ torch.linalg.qr(cores[i + 1].flatten(1).mH, mode="r").R.mH
-        u, spectrum, _ = thin_svd(pair)
-        scale = 1.0 if log_scale is None else math.exp(min(log_scale + removed, _MOST_LOG))
-        u = u[:, : rule.n_kept(spectrum, scale)]
-        cores[i] = u.reshape(*cores[i].shape[:2], -1)
-        cores[i + 1], log = normalized(absorb(u.mH @ matrix, cores[i + 1]))
-        removed += log
-    return cores, removed
+    q, rest = torch.linalg.qr(matrix)  # Unlike an SVD, it is as accurate for a tiny column.
+    if rule is None:
+        return q, rest
+    # The triangular factor gives the same singular values at less cost.
+    pair = rest if following is None else rest @ torch.linalg.qr(following.mH, mode="r").R.mH
+    u, spectrum, _ = thin_svd(pair)
+    u = u[:, : rule.n_kept(spectrum, math.exp(min(log_scale, _MOST_LOG)))]
+    return q @ u, u.mH @ rest
+
+
+class _Chain:
+    """Conditioned cores with the log scale that each lacks, while their centre moves."""
+
+    def __init__(self, cores: Sequence[Tensor], rescale: bool) -> None:
+        self.cores, self.logs, self.was_lopsided = conditioned(cores)
+        self.rescale, self.removed = rescale, 0.0
+
+    def turn(self) -> None:
+        self.cores, self.logs = mirrored(self.cores), self.logs[::-1]
+
+    def sweep(
+        self, stop: int, rule: Truncation | None = None, rest_is_isometric: bool = False
+    ) -> None:
+        """Make the cores before ``stop`` isometries."""
+        cores, logs = self.cores, self.logs
+        for i in range(stop):
+            following = None if rest_is_isometric else cores[i + 1].flatten(1)
+            lacking = logs[i] + logs[i + 1]
+            q, rest = split_off(cores[i].flatten(0, 1), following, rule, lacking)
+            cores[i] = q.reshape(*cores[i].shape[:2], -1)
+            cores[i + 1], log = normalized(absorb(rest, cores[i + 1]))
+            logs[i : i + 2] = 0.0, 0.0 if self.rescale else lacking + log
+            self.removed += lacking + log if self.rescale else 0.0
+
+    def center_on(self, center: int, rule: Truncation | None = None) -> None:
+        self.sweep(center, rule)
+        self.turn()
+        self.sweep(len(self.cores) - 1 - center, rule)
+        self.turn()
+
+    def result(self, center: int) -> tuple[Cores, float]:
+        """Return the cores with a centre of norm 1, and the log scale that they lack."""
+        self.cores[center], log = normalized(self.cores[center])
+        return self.cores, self.removed + sum(self.logs) + log if self.cores[center].any() else 0.0
 
 
 def canonical_form(
@@ -95,74 +102,110 @@ def canonical_form(
     """Return cores that are isometries towards ``center``, and the log scale that they lack.
 
     Args:
-        cores: The chain.
+        cores: The chain or ring.
         center: The site that is no isometry.
         rule: What to keep; None uses QR and keeps everything.
         rescale: Whether a cutoff applies to rescaled singular values.
-        orthogonalize: Whether to truncate Schmidt values, which do not depend on the gauge.
+        orthogonalize: Whether to truncate Schmidt values, which do not depend on the gauge. That
+            is done in any case if the gauge hides a direction that matters.
     """
-    last, total = len(cores) - 1, 0.0
-
-    def sweep(chain: Sequence[Tensor], stop: int, rule: Truncation | None, lacking: float) -> Cores:
-        nonlocal total
-        if rule is None:
-            chain, log = orthogonalized(chain, stop)
-        else:
-            known = None if rescale else lacking
-            chain, log = truncated(
-                chain, stop, rule, log_scale=known, rest_is_isometric=orthogonalize
-            )
-        total += log
-        return mirrored(chain)
-
-    if orthogonalize and rule is not None:
-        cores = sweep(mirrored(cores), last, None, 0.0)
-        cores = sweep(sweep(cores, last, rule, total), last - center, None, 0.0)
-        return cores, total
-    cores = sweep(cores, center, rule, 0.0)
-    if center == last:
-        return mirrored(cores), total
-    # Only the last pair of the second sweep includes the first one's scale.
-    cores = mirrored(sweep(cores, last - center - 1, rule, 0.0))
-    pair = sweep(cores[last - center - 1 : last - center + 1], 1, rule, total)
-    cores[last - center - 1 : last - center + 1] = mirrored(pair)
-    return mirrored(cores), total
+    chain, last = _Chain(cores, rescale), len(cores) - 1
+    if rule is not None and (orthogonalize or chain.was_lopsided):
+        chain.center_on(0)
+        chain.sweep(last, rule, rest_is_isometric=True)
+        chain.turn()
+        chain.sweep(last - center)
+        chain.turn()
+    else:
+        chain.center_on(center, rule)
+    cores, log_scale = chain.result(center)
+    if rule is None or rule == Truncation() or len(cores[0]) == 1:
+        return cores, log_scale
+    cut, log_cut = _with_closing_bond_cut(cores, rule, 0.0 if rescale else log_scale)
+    if len(cut[0]) == len(cores[0]):
+        return cores, log_scale
+    cores, log = canonical_form(cut, center, None, rescale=True, orthogonalize=False)
+    return cores, log_scale + log_cut + log
 
 
-def with_scale(cores: Sequence[Tensor], log_scale: float, site: int | None = None) -> Cores:
-    """Multiply a scale into one site, or spread it evenly over all."""
-    if site is None:
-        return [core * math.exp(log_scale / len(cores)) for core in cores]
-    return [core * math.exp(log_scale) if i == site else core for i, core in enumerate(cores)]
+def _with_closing_bond_cut(cores: Cores, rule: Truncation, log_scale: float) -> tuple[Cores, float]:
+    """Truncate the bond that closes a ring, as the middle one of a ring that starts opposite."""
+    if len(cores) == 1:
+        return [cores[0].diagonal(0, 0, 2).sum(1).view(1, -1, 1)], 0.0
+    half = len(cores) // 2
+    last = len(cores) - half - 1
+    turned = [*cores[half:], *cores[:half]]
+    turned, log = canonical_form(turned, last, None, rescale=True, orthogonalize=False)
+    q, rest = split_off(turned[last].flatten(0, 1), None, rule, log_scale + log)
+    turned[last] = q.reshape(*turned[last].shape[:2], -1)
+    turned[last + 1] = absorb(rest, turned[last + 1])
+    return [*turned[last + 1 :], *turned[: last + 1]], log
 
 
-def log_overlap(bra: Sequence[Tensor], ket: Sequence[Tensor]) -> tuple[complex, float]:
-    """Return the inner product of two chains as a phase and the logarithm of a size."""
-    left_bra, left_ket = len(bra[0]), len(ket[0])
-    start = torch.eye(left_bra * left_ket, dtype=ket[0].dtype)
-    environment, log_size = start.view(-1, left_bra, left_ket), 0.0
-    for a, b in zip(bra, ket, strict=True):
-        half = (environment @ b.flatten(1)).view(len(start), -1, b.shape[2])
-        environment, log = normalized(a.flatten(0, 1).mH @ half)
-        log_size += log
-    return phase_and_log(environment.flatten(1).trace().item(), log_size)
+def with_random_signs(cores: Sequence[Tensor]) -> Cores:
+    """Return the same chain, with a random sign on each direction of its inner bonds."""
+    cores = list(cores)
+    for i in range(len(cores) - 1):
+        signs = torch.randint(2, cores[i].shape[2:]) * 2 - 1
+        cores[i], cores[i + 1] = cores[i] * signs, cores[i + 1] * signs[:, None, None]
+    return cores
 
 
-def phase_and_log(value: complex, log_size: float) -> tuple[complex, float]:
-    return (value / abs(value), log_size + math.log(abs(value))) if value else (0.0, -math.inf)
+def shared_triangle(first: Tensor, second: Tensor) -> list[Tensor]:
+    """Return the columns of two matrices in one orthonormal basis of them all."""
+    triangle = torch.linalg.qr(torch.cat([first, second], 1), mode="r").R
+    return list(triangle.tensor_split([first.shape[1]], 1))
 
 
-def relative_error(
-    original: Any, other: Any, overlap: Callable[..., tuple[complex, float]] = log_overlap
-) -> float:
-    """Return ``‖other - original‖ / ‖original‖``. Rounding hides errors below about 1e-6."""
-    _, reference = overlap(original, original)
-    _, own = overlap(other, other)
-    if reference == -math.inf:
-        return 0.0 if own == -math.inf else math.inf
-    phase, mixed = overlap(original, other)
-    ratios = [math.exp(min(log - reference, _MOST_LOG)) for log in (own, mixed)]
-    return math.sqrt(max(0.0, 1 + ratios[0] - 2 * phase.real * ratios[1]))
+def relative_distance(vectors: Sequence[Tensor], logs: Sequence[float]) -> float:
+    """Return ``‖b - a‖ / ‖a‖`` for two vectors that lack these log scales."""
+    (a, log_a), (b, log_b) = map(normalized, vectors)
+    if not a.any():
+        return math.inf if b.any() else 0.0
+    difference, log = normalized(
+        b * math.exp(min(logs[1] - logs[0] + log_b - log_a, _MOST_LOG)) - a
+    )
+    return math.exp(log) if difference.any() else 0.0
+
+
+def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float:
+    """Return ``‖other - original‖ / ‖original‖``.
+
+    Both are written in one orthonormal basis and then subtracted. Inner products would give the
+    square of the error, and so lose half the digits.
+    """
+    both, scales, _ = zip(conditioned(original), conditioned(other), strict=True)
+    # The left states of each, as (basis, the direction in which a ring started, bond).
+    states = [torch.eye(len(cores[0]), dtype=cores[0].dtype)[None] for cores in both]
+    for pair in zip(*both, strict=True):
+        longer = []
+        for state, core, logs in zip(states, pair, scales, strict=True):
+            product, log = normalized(torch.einsum("ksl,lpr->kpsr", state, core))
+            longer.append(product.flatten(0, 1))
+            logs.append(log)
+        parts = shared_triangle(*[state.flatten(1) for state in longer])
+        states = [a.unflatten(1, b.shape[1:]) for a, b in zip(parts, longer, strict=True)]
+    traces = [state.diagonal(0, 1, 2).sum(1) for state in states]
+    return relative_distance(traces, [0.0, math.fsum([*scales[1], *[-log for log in scales[0]]])])
+
+
+def entropy(cores: Sequence[Tensor], stop: int) -> tuple[Tensor, Tensor]:
+    """Return the entropy of an open chain's cut before ``stop``, and its log norm. With gradients."""
+    cores, logs, _ = conditioned(cores)
+    sides = []
+    for side in (cores[:stop], mirrored(cores[stop:])):
+        rest = cores[0].new_ones(1, 1)
+        for core in side:
+            product, log = normalized(absorb(rest, core))
+            _, rest = split_matrix(product.flatten(0, 1), "qr", "right", Truncation())
+            logs.append(log)
+        sides.append(rest)
+    center, log = normalized(sides[0] @ sides[1].T)
+    squares = torch.linalg.svdvals(center).square()
+    shares = squares / squares.sum().clamp(min=0.5)  # The sum is 1, or 0 for a state that is.
+    # s² log s² has the slope 0 at s = 0, which the chain rule would make 0 * inf.
+    terms = shares * shares.where(shares > 0, 1.0).log()
+    return -terms.sum(), math.fsum([*logs, log]) + squares.sum().log() / 2
 
 
 def univocal_form(cores: Sequence[Tensor], noise: float) -> Cores:
@@ -184,6 +227,32 @@ def univocal_form(cores: Sequence[Tensor], noise: float) -> Cores:
         rotation = torch.stack(basis)
         cores[i], cores[i + 1] = cores[i] @ rotation.mH, absorb(rotation, cores[i + 1])
     return with_scale(cores, log_scale)
+
+
+def closed_ends(left: Tensor, cores: Sequence[Tensor], right: Tensor) -> tuple[Cores, float]:
+    """Absorb boundary vectors into cores ``(left, phys, right, ...)`` of any dtype.
+
+    Returns:
+        The cores, and the log scale that they lack. That is 0, and the gauge stays, unless the
+        products would leave the dtype's range; the cores are then in double precision on the CPU.
+    """
+    cores, log_scale = list(cores), 0.0
+    last = cores[-1].transpose(0, 2)
+    if len(cores) == 1:  # One core takes both vectors.
+        last = torch.tensordot(left, cores[0], 1).unsqueeze(0).transpose(0, 2)
+    can_read = not (left.is_meta or transforming() or torch.compiler.is_compiling())
+    if can_read and not (absorbs_safely(left, cores[0]) and absorbs_safely(right, last)):
+        flat = [core.movedim(2, -1).flatten(1, -2) for core in cores]
+        whole = [left.view(1, 1, -1), *flat, right.view(-1, 1, 1)]
+        (left, *flat, right), logs, _ = conditioned([widened(core) for core in whole])
+        left, right, log_scale = left.flatten(), right.flatten(), math.fsum(logs)
+        cores = [
+            new.unflatten(1, (old.shape[1], *old.shape[3:])).movedim(-1, 2)
+            for new, old in zip(flat, cores, strict=True)
+        ]
+    cores[0] = torch.tensordot(left, cores[0], 1).unsqueeze(0)
+    cores[-1] = torch.tensordot(cores[-1], right, ([2], [0])).unsqueeze(2)
+    return cores, log_scale
 
 
 def direct_sum(first: Sequence[Tensor], second: Sequence[Tensor], is_open: bool) -> Cores:

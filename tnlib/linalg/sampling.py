@@ -5,37 +5,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tnlib.linalg.scales import advanced, gauged, mirrored
+
 _MOST_ELEMENTS = 3 * 10**7  # Of the environments that are held at once.
-
-
-def _scaled(tensor: Tensor) -> Tensor:
-    sizes = tensor.abs().amax((1, 2), keepdim=True)
-    return tensor / sizes.masked_fill(sizes == 0, 1)
 
 
 def _draw(
     cores: Sequence[Tensor], n: int, allowed: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """``allowed`` is ``(n or 1, site, value)``."""
-    # What lies right of each site, summed over the values that are allowed there.
-    rights = [cores[0].new_ones(1, 1, 1)]
-    for site in reversed(range(1, len(cores))):
-        core, mask = cores[site], allowed[:, site, None, :, None]
-        half = (core.flatten(0, 1) @ rights[-1]).unflatten(1, core.shape[:2]) * mask
-        rights.append(_scaled(half.flatten(2) @ core.flatten(1).mH))
+    # What lies right of each site, summed over the values that are allowed there. Known values can
+    # favour any direction by any factor, so each sample has its own exponents.
+    steps = list(zip(mirrored(cores), allowed[:, :, None, :, None].unbind(1)[::-1], strict=True))
+    rights = [(cores[0].new_ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.float64))]
+    for core, mask in steps:
+        rights.append(advanced(*rights[-1], core * mask))
 
     state, rows, values = cores[0].new_ones(n, 1, 1), torch.arange(n), []
-    for site, core in enumerate(cores):
-        options, right = (state[:, 0] @ core.flatten(1)).view(n, *core.shape[1:]), rights.pop()
-        weighted = options @ (right[0] if len(right) == 1 else right)
-        running = ((weighted * options.conj()).real.sum(2).clamp(min=0) * allowed[:, site]).cumsum(
-            1
-        )
+    for core, mask in reversed(steps):
+        (_, outgoing), (gram, incoming) = rights.pop(), rights[-1]
+        core = gauged(core * mask, incoming, outgoing).transpose(1, 3)
+        options = (state @ core.flatten(2).squeeze(0)).view(n, *core.shape[2:])
+        weights = ((options.conj() @ gram.squeeze(0)) * options).real.sum(2)
+        running = weights.clamp(min=0).cumsum(1)
         if not running[:, -1].all():
             raise ValueError("the known values have probability zero under this model")
         draws = torch.rand(n, 1, dtype=running.dtype, generator=generator) * running[:, -1:]
         values.append((running[:, :-1] <= draws).sum(1))
-        state = _scaled(options[rows, values[-1]].unsqueeze(1))
+        state = options[rows, values[-1]].unsqueeze(1)
+        state = state / state.abs().amax(2, keepdim=True)
     return torch.stack(values, 1)
 
 

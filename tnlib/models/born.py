@@ -10,9 +10,11 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_inspect
+from tnlib.linalg.chains import exact
 from tnlib.linalg.mixtures import mixture_cores
 from tnlib.linalg.sampling import sample_chain
 from tnlib.models.chain import span
+from tnlib.models.input_weights import weighted
 from tnlib.models.mps import MPS
 from tnlib.sizes import Sizes, positive, single
 
@@ -56,7 +58,7 @@ class BornMachine(MPS):
             phys_dim,
             bond_dim,
             "obc",
-            tensors,
+            None if tensors is None else weighted(tensors, None),  # It takes no vectors to divide.
             device=device,
             dtype=dtype,
             packed=packed,
@@ -73,7 +75,7 @@ class BornMachine(MPS):
         ``fit`` calls this. From the uniform start, gradients learn only what neighbours share.
         """
         n_chains = min(self.bond_dim, default=0) // self.n_categories
-        if not n_chains or self._fingerprint is None or self._fingerprint != self._checksum():
+        if not n_chains or not self._is_untouched():
             return
         cores = mixture_cores(self._categories(x).long().cpu(), self.n_categories, n_chains)
         with torch.no_grad():
@@ -124,13 +126,17 @@ class BornMachine(MPS):
         """Return the exact log-probability of each sample in ``(batch, n_features)``, in nats."""
         return self(x)
 
+    def _drawn(self, n: int, given: Tensor | None, generator: torch.Generator | None) -> Tensor:
+        self._check_finite()
+        return sample_chain(self._closed(exact)[0], n, given, generator)
+
     def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
         """Return ``n`` exact, independent samples as int64, ``(n, n_features)``.
 
         They are drawn on the CPU in double precision, so ``generator`` is one for the CPU.
         """
         positive("n", n, _MOST_ENTRIES // self.n_features)
-        return sample_chain(self.flat_cores(), n, None, generator).to(self._mats_env[0].device)
+        return self._drawn(n, None, generator).to(self._mats_env[0].device)
 
     def inpaint(self, x: Tensor, known: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Keep ``x`` where ``known`` is true, and sample the rest exactly, given those values.
@@ -147,7 +153,7 @@ class BornMachine(MPS):
         if values.is_floating_point() and values.isnan().any():
             raise ValueError("x has NaN among its known entries")
         given = values.long().masked_fill(~known.reshape(values.shape), -1).cpu()
-        return sample_chain(self.flat_cores(), len(x), given, generator).view(x.shape).to(x)
+        return self._drawn(len(x), given, generator).view(x.shape).to(x)
 
     def config(self) -> dict[str, Any]:
         return {

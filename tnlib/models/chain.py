@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, fills
 from tnlib.linalg import chains
+from tnlib.linalg.scales import Cores, with_scale
 from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
-from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.models.embedded import EmbeddedNetwork, narrowed
+from tnlib.models.input_weights import weighted
 from tnlib.models.ladders import closed_twins
 from tnlib.sizes import MOST_SITES, Sizes, check_total, per_site, positive
 
@@ -71,12 +72,19 @@ def core_shapes(
     return shapes
 
 
-def closed(tensors: Sequence[Tensor], rank: int, n_batches: int = 0) -> tuple[list[Tensor], str]:
-    """Return cores in TensorKrowch's shapes with all their bonds, and the boundary they imply."""
+def closed(
+    tensors: Sequence[Tensor], rank: int, boundary: str, n_batches: int = 0
+) -> tuple[list[Tensor], str]:
+    """Return given cores as plain tensors with all their bonds, and the boundary they imply.
+
+    An open chain has no outer bonds, or ones of size 1. The second kind is also a ring, so
+    ``boundary`` decides for it.
+    """
     cores = list(tensors)
     positive("the number of tensors", len(cores), MOST_SITES)
     if not all(isinstance(core, Tensor) for core in cores):
         raise TypeError("tensors must be a list of torch.Tensor")
+    cores = weighted(cores, None)
     shapes, full = [tuple(core.shape) for core in cores], rank + n_batches
     is_open = cores[0].ndim < full
     if is_open and min(cores[0].ndim, cores[-1].ndim) > n_batches:
@@ -99,6 +107,8 @@ def closed(tensors: Sequence[Tensor], rank: int, n_batches: int = 0) -> tuple[li
                 f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and "
                 f"{b.dtype} on {b.device}"
             )
+    if not is_open and cores[0].shape[n_batches] == 1:
+        return cores, check_boundary(boundary)
     return cores, "obc" if is_open else "pbc"
 
 
@@ -111,12 +121,17 @@ def compact(cores: Sequence[Tensor], boundary: str, n_batches: int = 0) -> list[
     return cores
 
 
+def _precise(core: Tensor) -> Tensor:
+    return chains.exact(core).clone()
+
+
 class Chain(EmbeddedNetwork):
     """Cores with the axes ``(left, input, right, ...)``, closed by two vectors or into a ring."""
 
     boundary: str
-    left_node: Node | None
-    right_node: Node | None
+    n_features: int  # The number of sites. It stays while a subclass merges nodes.
+    _left_node: Node | None
+    _right_node: Node | None
     _mats_env: list[Node]
 
     def _sources(self, count: int) -> list[int]:
@@ -125,7 +140,8 @@ class Chain(EmbeddedNetwork):
 
     def _build(self, cores: Sequence[Tensor], boundary: str, packed: bool) -> None:
         """Create the nodes. Sites that share a core ignore all tensors but the first's."""
-        self.boundary, self.left_node, self.right_node = boundary, None, None
+        self.boundary, self._left_node, self._right_node = boundary, None, None
+        self.n_features = len(cores)
         names, sources = ("left", "input", "right", "output"), self._sources(len(cores))
         self._mats_env = nodes = list[Node]()
         tensors: dict[Node, Tensor | Node] = {}
@@ -137,11 +153,11 @@ class Chain(EmbeddedNetwork):
         if boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
-            self.left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self)
-            self.right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self)
-            self.left_node["right"] ^ nodes[0]["left"]
-            nodes[-1]["right"] ^ self.right_node["left"]
-            for node in (self.left_node, self.right_node):
+            self._left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self)
+            self._right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self)
+            self._left_node["right"] ^ nodes[0]["left"]
+            nodes[-1]["right"] ^ self._right_node["left"]
+            for node in (self._left_node, self._right_node):
                 tensors[node] = fills.fill(node.shape, "copy", core.device, core.dtype)
         self._store_all(tensors, packed)
 
@@ -151,9 +167,14 @@ class Chain(EmbeddedNetwork):
         return self._mats_env
 
     @property
-    def n_features(self) -> int:
-        """The number of sites."""
-        return len(self._mats_env)
+    def left_node(self) -> Node | None:
+        """The vector that closes an open chain on the left."""
+        return self._left_node
+
+    @property
+    def right_node(self) -> Node | None:
+        """The vector that closes an open chain on the right."""
+        return self._right_node
 
     @property
     def bond_dim(self) -> list[int]:
@@ -166,44 +187,64 @@ class Chain(EmbeddedNetwork):
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The cores, with the boundary vectors absorbed: open ends lack their outer bond."""
-        return compact(self.closed_cores(), self.boundary)
+        """The cores, with the boundary vectors absorbed: open ends lack their outer bond.
+
+        They carry the model's ``input_weights``, if it has any.
+        """
+        return weighted(compact(self.closed_cores(), self.boundary), self._copied_weights())
+
+    def _copied_weights(self) -> Tensor | None:
+        return None if self.input_weights is None else self.input_weights.clone()
+
+    def _closed(self, convert: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], float]:
+        """Return the converted cores, closed as by ``chains.closed_ends``."""
+        ends = [node for node in (self._left_node, self._right_node) if node is not None]
+        cores = [convert(core) for core in self.read_tensors([*self._mats_env, *ends])]
+        return chains.closed_ends(cores[-2], cores[:-2], cores[-1]) if ends else (cores, 0.0)
 
     def closed_cores(self, precise: bool = False) -> list[Tensor]:
         """Return the cores with the boundary vectors absorbed, so that outer bonds have size 1.
 
+        If the end cores cannot hold those products, the scale is spread over all cores.
+
         Args:
             precise: Whether to return detached copies in double precision on the CPU.
         """
-        ends = [node for node in (self.left_node, self.right_node) if node is not None]
-        cores = self.read_tensors([*self._mats_env, *ends])
-        cores = [chains.exact(core).clone() for core in cores] if precise else cores
-        if ends:
-            *cores, left, right = cores
-            cores[0] = torch.tensordot(left, cores[0], 1).unsqueeze(0)
-            cores[-1] = torch.tensordot(cores[-1], right, ([2], [0])).unsqueeze(2)
-        return cores
+        cores, log_scale = self._closed(_precise if precise else lambda core: core)
+        cores = with_scale(cores, log_scale) if log_scale else cores
+        if precise:
+            return cores
+        like = self._like()
+        cores = cores if cores[0].dtype == like.dtype else narrowed(cores, like)
+        return weighted([core.to(like.device) for core in cores], self._copied_weights())
 
-    def flat_cores(self) -> chains.Cores:
+    def flat_cores(self) -> Cores:
         """Return precise closed cores as ``(left, phys, right)``; ``phys`` joins all other axes."""
         self._check_factorizable(self._mats_env)
         return [core.movedim(2, -1).flatten(1, -2) for core in self.closed_cores(precise=True)]
 
     def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
         """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
-        new = {node: cores[0].new_ones(1) for node in (self.left_node, self.right_node) if node}
+        self._replace_cores(self._by_node(cores))
+
+    def _by_node(self, cores: Sequence[Tensor]) -> dict[Node, Tensor]:
+        """Return the tensor of each node, for cores in the form of ``flat_cores``."""
+        new = {node: cores[0].new_ones(1) for node in (self._left_node, self._right_node) if node}
         for node, core in zip(self._mats_env, cores, strict=True):
             _, phys, _, *output = node._sizes()
             new[node] = core.unflatten(1, (phys, *output)).movedim(-1, 2)
-        self._replace_cores(new)
+        return new
 
     def twins(self, conjugate: bool = False) -> list[Node]:
         """Return a stand-in for each site, with dangling inputs, to build other networks from."""
-        return closed_twins(self._mats_env, self.left_node, self.right_node, conjugate)
+        return closed_twins(self._mats_env, self._left_node, self._right_node, conjugate)
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the bonds from left to right, with those to the boundary vectors."""
-        own, nodes = set(self.bonds()), [node for node in (self.left_node, *self._mats_env) if node]
+        own, nodes = (
+            set(self.bonds()),
+            [node for node in (self._left_node, *self._mats_env) if node],
+        )
         return [node["right"] for node in nodes if node["right"] in own]
 
     def canonicalize(
@@ -231,6 +272,8 @@ class Chain(EmbeddedNetwork):
                 to rescaled values. A norm too large for the dtype is spread in any case.
             orthogonalize: Whether to orthogonalize before truncating. That makes the result
                 independent of the gauge, and cuts about twice as deep at one ``cum_percentage``.
+                It is done in any case for a ring's closing bond, and for a gauge so lopsided that
+                a direction which matters would look like rounding noise.
         """
         rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
         check_mode(mode, rule, ("svd", "svdr", "qr"))
@@ -245,11 +288,8 @@ class Chain(EmbeddedNetwork):
             rescale=renormalize,
             orthogonalize=orthogonalize,
         )
-        for i in range(len(cores) - 1) if mode == "svdr" else ():
-            signs = torch.randint(2, cores[i].shape[2:]) * 2 - 1
-            cores[i], cores[i + 1] = cores[i] * signs, cores[i + 1] * signs[:, None, None]
-        fits = abs(log_scale) < self._most_log_scale()
-        cores = chains.with_scale(cores, log_scale, center if fits and not renormalize else None)
+        cores = chains.with_random_signs(cores) if mode == "svdr" else cores
+        cores = self._with_scale(cores, log_scale, None if renormalize else center)
         self.set_flat_cores(cores)
         return CanonicalReport(
             bonds,

@@ -82,6 +82,9 @@ class Convolutional(EmbeddedNetwork):
         outputs = outputs.reshape(*patches.shape[:3], *outputs.shape[1:])
         return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
+    def adapt_to(self, x: Tensor) -> None:
+        super().adapt_to(self._patches(x[:8], None).flatten(0, 2))
+
     def _config(self, base: dict[str, Any], *dropped: str, **renamed: Any) -> dict[str, Any]:
         own = {
             name: getattr(self, name)
@@ -98,9 +101,6 @@ class Convolutional(EmbeddedNetwork):
 class _ConvChain(Convolutional, MPS):
     def _input_size(self) -> int:
         return self.in_env[0].size("input")
-
-    def adapt_to(self, x: Tensor) -> None:
-        super().adapt_to(self._patches(x[:8], None).flatten(0, 2))
 
 
 class ConvMPS(_ConvChain):
@@ -154,8 +154,9 @@ class _ConvLayer(_ConvChain, MPSLayer):
         return self.out_dim
 
     def config(self) -> dict[str, Any]:
-        channels = {"in_channels": self.in_channels, "out_channels": self.out_channels}
-        return self._config(super().config(), "in_dim", "out_dim", **channels)
+        base = super().config()
+        channels = {"in_channels": self.in_channels, "out_channels": base["out_dim"]}
+        return self._config(base, "in_dim", "out_dim", **channels)
 
 
 class ConvMPSLayer(_ConvLayer):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -11,6 +10,9 @@ from torch import Tensor, nn
 from tnlib.embeddings import Basis
 from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork
+from tnlib.graph.storage import SHARD_PREFIX, key_for
+from tnlib.linalg.scales import Cores, with_scale
+from tnlib.models.input_weights import divided, neutral_weights
 from tnlib.modules import n_parameters
 
 EmbeddingLike = Callable[[Tensor], Tensor]
@@ -33,18 +35,16 @@ def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
     return None if embedding is None else probe(embedding).shape[-1]
 
 
-def neutral_weights(vectors: Tensor) -> tuple[Tensor, bool]:
-    """Return ``w`` with ``vectors @ w`` closest to 1, and whether to divide inputs by that.
-
-    Dividing is needed if the products are not exactly 1, and possible if they stay clear of 0.
-    """
-    vectors = vectors.detach().cpu()
-    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float64))
-    if (vectors[:, 0] == 1).all():
-        return torch.eye(vectors.shape[1], dtype=vectors.dtype, device="cpu")[0], False
-    weights = torch.linalg.pinv(vectors, rtol=1e-6).sum(1)
-    products = vectors @ weights
-    return weights, bool((products - 1).abs().max() > 1e-5 and products.abs().min() > 0.1)
+def narrowed(cores: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    """Return cores with the dtype and device of ``like``. Raises if they leave its range."""
+    new = [core.to(like.dtype) for core in cores]
+    for before, after in zip(cores, new, strict=True):
+        peak = before.detach().abs().max().item()
+        if not after.isfinite().all() or (
+            0 < peak < torch.finfo(like.dtype).tiny and before.dtype != like.dtype
+        ):
+            raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
+    return [core.to(like.device) for core in new]
 
 
 class EmbeddedNetwork(TensorNetwork):
@@ -56,11 +56,13 @@ class EmbeddedNetwork(TensorNetwork):
         input_weights: Usually None. For an embedding such as ``Unit(2)``, no cores give every input
             an output near 1. The default initialization then sets these weights ``w``, and each
             embedded vector ``v`` is divided by ``w · v``, which scales a sample's outputs alike.
+            They go wherever the cores go: into state dicts, sums, and ``.tensors``.
     """
 
     embedding: EmbeddingLike | None
     n_batches: int
     input_weights: Tensor | None
+    _fingerprint: float | None = None  # Of a default start that data may still change.
 
     def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
         super().__init__(name)
@@ -72,8 +74,18 @@ class EmbeddedNetwork(TensorNetwork):
     def n_parameters(self) -> int:
         return n_parameters(self)
 
-    def _check_embedding(self, dims: Sequence[int]) -> None:
+    def _check_embedding(self, dims: Sequence[int], weights: Tensor | None = None) -> None:
+        """Raise unless sites of these sizes take what the embedding and ``weights`` give."""
         dim = embedding_dim(self.embedding)
+        if weights is not None:
+            if not isinstance(weights, Tensor):
+                raise TypeError(f"input_weights must be a tensor, got {type(weights).__name__}")
+            if weights.ndim not in (1, 2) or set(dims) - {weights.numel()}:
+                raise ShapeError(
+                    f"input_weights of shape {tuple(weights.shape)} do not fit inputs of sizes "
+                    f"{sorted(set(dims))}"
+                )
+            dims = weights.shape[-1:]
         if dim is not None and set(dims) - {dim}:
             raise ShapeError(
                 f"the embedding has {dim} components, but inputs have {sorted(set(dims))}"
@@ -84,11 +96,49 @@ class EmbeddedNetwork(TensorNetwork):
         vectors = None if self.embedding is None else probe(self.embedding)
         return (None, False) if vectors is None or vectors.is_meta else neutral_weights(vectors)
 
+    def _default_cores(self, neutral: Tensor | None) -> dict[Node, Tensor]:
+        """Return the default start for inputs ``v`` with ``neutral · v = 1``."""
+        raise NotImplementedError
+
+    def _checksum(self) -> float | None:
+        weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
+        return (
+            sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
+        )
+
+    def _is_untouched(self) -> bool:
+        return self._fingerprint is not None and self._fingerprint == self._checksum()
+
+    def adapt_to(self, x: Any) -> None:
+        """Fit the default start to embedded input ``x``, if the weights are still that start.
+
+        ``fit`` calls this. The parameters stay the same objects.
+        """
+        if not self._is_untouched() or not self.n_inputs:
+            return
+        if isinstance(x, list | tuple) and len({part.shape for part in x}) == 1:
+            x = torch.stack(list(x), -2)
+        self._ensure_data_nodes()
+        shapes = {(self.n_inputs, node.size(-1)) for node in self._data_nodes.values()}
+        if not isinstance(x, Tensor) or {x.shape[self.n_batches :]} != shapes:
+            return
+        vectors = x.flatten(0, -2)
+        if (vectors[:, 0] == 1).all():
+            return
+        neutral, divides = neutral_weights(vectors)
+        with torch.no_grad():
+            for node, tensor in self._default_cores(neutral).items():
+                node._values().copy_(tensor)
+        self._divide_inputs(neutral if divides else None)
+
     def _check_factorizable(self, cores: Sequence[Node]) -> None:
         if len({node._storage for node in cores}) < len(cores):
             raise ValueError(
                 "a uniform model has one shared core, so its bonds cannot change apart"
             )
+        self._check_finite()
+
+    def _check_finite(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             raise ValueError("the model has weights that are NaN or infinite")
 
@@ -96,28 +146,30 @@ class EmbeddedNetwork(TensorNetwork):
         """Return a tensor with the dtype and device of the cores."""
         return next(node for node in self._nodes.values() if node.is_leaf())._like()
 
-    def _most_log_scale(self) -> float:
-        """Return the logarithm of the largest scale that one core should hold."""
-        return math.log(torch.finfo(self._like().dtype).max) / 2
+    def _with_scale(self, cores: Cores, log_scale: float, site: int | None) -> Cores:
+        """Multiply a scale into one core, or spread it if that is None or should not hold it."""
+        fits = abs(log_scale) < math.log(torch.finfo(self._like().dtype).max) / 2
+        return with_scale(cores, log_scale, site if fits else None)
 
-    def _replace_cores(self, cores: Mapping[Node, Tensor]) -> None:
-        """Convert cores to the model's dtype and device, and take all of them or none."""
-        like = self._like()
-        new = {node: core.to(like.dtype) for node, core in cores.items()}
-        if not torch.cat([core.flatten() for core in new.values()]).isfinite().all():
-            raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
-        self.replace_tensors({node: core.to(like.device) for node, core in new.items()})
+    def _replace_cores(self, cores: Mapping[Node, Tensor], like: Tensor | None = None) -> None:
+        """Convert cores to the dtype and device of ``like`` or the model, and take all or none."""
+        new = narrowed(list(cores.values()), self._like() if like is None else like)
+        self.replace_tensors(dict(zip(cores, new, strict=True)))
 
     def _divide_inputs(self, weights: Tensor | None) -> None:
-        like = self._like()
-        dtype = like.dtype if weights is None or weights.is_complex() else like.dtype.to_real()
-        self.input_weights = None if weights is None else weights.to(dtype).to(like.device)
+        if weights is not None:
+            like = self._like()
+            dtype = like.dtype if weights.is_complex() else like.dtype.to_real()
+            weights = weights.detach().to(dtype, copy=True).to(like.device)
+        self.input_weights = weights
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
-        if weights is not None and before is None:
-            self._divide_inputs(weights.clone())
+        cores = (prefix + SHARD_PREFIX, prefix + key_for("", True), prefix + key_for("", False))
+        # The cores of a state that has no input_weights were made for inputs as they are.
+        if weights is not None or any(key.startswith(cores) for key in state_dict):
+            self._divide_inputs(weights)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if len(rest[-1]) > n_errors:
             self.input_weights = before
@@ -136,13 +188,13 @@ class EmbeddedNetwork(TensorNetwork):
                     "expected floating-point input, got torch.uint8; divide pixels by 255"
                 )
             data = self.embedding(data)
-        if self.input_weights is None or not isinstance(data, Tensor):
-            return data
-        if data.shape[-1:] != self.input_weights.shape:  # The data nodes will say so.
-            return data
-        parts = data.unbind(-1)  # Broadcasting along so short an axis takes three times as long.
-        total = reduce(torch.add, map(torch.mul, parts, self.input_weights.unbind()))
-        return torch.stack([part / total for part in parts], -1)
+        return data if self.input_weights is None else divided(data, self.input_weights)
+
+    def _weights_repr(self) -> str:
+        weights = self.input_weights
+        if weights is None or weights.is_meta:
+            return ""
+        return f", input_weights=[{', '.join(f'{w:.4g}' for w in weights.flatten().tolist())}]"
 
     def _flattened(self, data: Any) -> Tensor:
         if not isinstance(data, Tensor):

@@ -83,7 +83,11 @@ def marginal(
     matrices: Tensor | Sequence[Tensor] | None,
     operator: Sequence[Node] | None,
 ) -> Node:
-    """Sum a chain times its conjugate over the ``outputs``, with matrices or an operator between."""
+    """Return ``<chain|M|chain>`` over the ``outputs``, for each pair of samples.
+
+    The conjugate comes first, among the batch axes and on ``M``, which is the identity, or a matrix
+    at each site, or an operator with its inputs as rows.
+    """
     if matrices is not None and operator is not None:
         raise ValueError("give embedding_matrices or mpo, not both")
     middle = list(operator or ())
@@ -92,13 +96,13 @@ def marginal(
         middle = [Node(axes_names=("input", "output"), tensor=matrix).alias() for matrix in each]
     if matrices is not None or operator is not None:
         _check_sites(middle, outputs)
-    ket, bra = twins(blocks), twins(blocks, conjugate=True)
+    bra, ket = twins(blocks, conjugate=True), twins(blocks)
     ports, between, order = {edge._port for edge in outputs}, iter(middle), []
-    for block, top, bottom in zip(blocks, ket, bra, strict=True):
+    for block, top, bottom in zip(blocks, bra, ket, strict=True):
         order.append(top)
         for axis, port in zip(bottom.axes, block._ports, strict=True):
             if axis.is_batch():
-                axis.name = "conjugate_batch"
+                axis.name = "ket_batch"
             elif port in ports and middle:
                 order.append(next(between))
                 top[axis.num] ^ order[-1]["input"]
@@ -108,5 +112,5 @@ def marginal(
         order.append(bottom)
     result = product(order)
     return result.permute(
-        sorted(result.axes, key=lambda axis: (axis.name.startswith("conj"), axis.name))
+        sorted(result.axes, key=lambda axis: (axis.name.startswith("ket"), axis.name))
     )

@@ -38,10 +38,10 @@ class MPSData(TensorNetwork):
             count = positive("n_features", n_features, MOST_SITES)
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
         else:
-            cores, boundary = closed(tensors, 3, n_batches)
+            cores, boundary = closed(tensors, 3, boundary, n_batches)
             shapes = [tuple(core.shape[n_batches:]) for core in cores]
         self.boundary = check_boundary(boundary)
-        names = ("batch",) * n_batches + ("left", "input", "right")
+        names = ("batch",) * n_batches + ("left", "feature", "right")
         self.mats_env = [
             Node((1,) * n_batches + shape, names, f"mats_env_node_({site})", self, data=True)
             for site, shape in enumerate(shapes)
@@ -57,7 +57,7 @@ class MPSData(TensorNetwork):
 
     @property
     def phys_dim(self) -> list[int]:
-        return [node.size("input") for node in self.mats_env]
+        return [node.size("feature") for node in self.mats_env]
 
     @property
     def bond_dim(self) -> list[int]:
@@ -71,7 +71,7 @@ class MPSData(TensorNetwork):
 
     def add_data(self, data: Any) -> None:
         """Hold these cores."""
-        cores, boundary = closed(data, 3, self.n_batches)
+        cores, boundary = closed(data, 3, self.boundary, self.n_batches)
         dims = [core.shape[-2] for core in cores]
         if (dims, boundary) != (self.phys_dim, self.boundary) or len(
             {c.shape[:-3] for c in cores}
@@ -112,7 +112,7 @@ class MPO(Chain):
         if tensors is not None or init_method is None:
             fills.check_options(None, options, ())
         if tensors is not None:
-            cores, boundary = closed(tensors, 4)
+            cores, boundary = closed(tensors, 4, boundary)
             cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
         else:
             count = positive("n_features", n_features, MOST_SITES)
@@ -172,7 +172,7 @@ class MPO(Chain):
         if not inputs:
             raise ValueError("an MPO needs data, or mps=")
         for core, node in zip(cores, inputs, strict=True):
-            core["input"] ^ node["feature" if mps is None else "input"]
+            core["input"] ^ node["input" if isinstance(mps, Chain) else "feature"]
         sites = [core @ node for core, node in zip(cores, inputs, strict=True)]
         result = ordered(halved(sites), [core["output"] for core in cores])
         return result.renormalize(axis=range(-len(cores), 0)) if renormalize else result
@@ -217,6 +217,11 @@ class UMPO(MPO):
 
     def _sources(self, count: int) -> list[int]:
         return [0] * count
+
+    @property
+    def uniform_memory(self) -> Node:
+        """A node with the shared core. Setting its tensor sets that of every site."""
+        return self._mats_env[0]
 
     def config(self) -> dict[str, Any]:
         given = {name: value for name, value in super().config().items() if name != "boundary"}

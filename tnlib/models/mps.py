@@ -13,11 +13,12 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.linalg.chains import direct_sum
-from tnlib.models.chain import Chain, closed, compact, core_shapes, span
+from tnlib.models.chain import Chain, closed, core_shapes, span
 from tnlib.models.chain_init import initial_cores
-from tnlib.models.embedded import EmbeddingLike, embedding_dim, neutral_weights
+from tnlib.models.embedded import EmbeddingLike, embedding_dim
+from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.ladders import applied, marginal, ordered, product
-from tnlib.models.state_queries import State
+from tnlib.models.state_queries import State, check_same_sites
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
 
 
@@ -31,7 +32,8 @@ class MPS(State):
             open boundaries, and ``n_features`` for periodic ones.
         boundary: ``"obc"`` (open) or ``"pbc"`` (periodic).
         tensors: Cores to copy, instead of the four arguments above. They are
-            ``(left, phys, right)``, and the ends of an open chain lack their outer bond.
+            ``(left, phys, right)``. The outer bonds of an open chain are left out, or have size 1;
+            with ``boundary="pbc"``, the second kind is a ring.
         in_features: The sites that take inputs, in the input's order. By default, all the others.
         out_features: The sites that stay open.
         n_batches: The number of batch axes of the input.
@@ -42,11 +44,13 @@ class MPS(State):
         renormalize: The default of that option of ``contract``.
         packed: Whether the cores share a few flat parameters. Without it, each is a parameter
             that can be frozen or optimized alone, and steps are slower.
+        input_weights: See ``EmbeddedNetwork``. By default, those that ``tensors`` carry, or that
+            the start needs.
         options: Passed to ``initialize``.
     """
 
     _in_features: list[int]
-    _fingerprint: float | None = None
+    _is_layer = False
 
     def __init__(
         self,
@@ -65,11 +69,13 @@ class MPS(State):
         embedding: EmbeddingLike | None = None,
         renormalize: bool = False,
         packed: bool = True,
+        input_weights: Tensor | None = None,
         **options: float,
     ) -> None:
         super().__init__("mps", n_batches, embedding)
         if tensors is not None:
-            cores, boundary = closed(tensors, 3)
+            cores, boundary = closed(tensors, 3, boundary)
+            input_weights = weights_of(tensors) if input_weights is None else input_weights
             cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
             shapes = [tuple(core.shape) for core in cores]
             _check_unused(options)
@@ -78,15 +84,17 @@ class MPS(State):
             phys_dim = embedding_dim(embedding) if phys_dim is None else phys_dim
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
         self._in_features = _input_sites(len(shapes), in_features, out_features)
-        self._check_embedding([shapes[site][1] for site in self._in_features])
+        self._check_embedding([shapes[site][1] for site in self._in_features], input_weights)
         is_default = tensors is None and init_method in (None, "identity")
-        neutral, divides = self._neutral() if is_default else (None, False)
+        neutral, divides = input_weights, input_weights is not None
+        if is_default and not divides:
+            neutral, divides = self._neutral()
         if tensors is None:
             cores = self._initial(shapes, boundary, init_method, neutral, options, device, dtype)
         self.renormalize = renormalize
         self._build(cores, boundary, packed)
         self._divide_inputs(neutral if divides else None)
-        if is_default and embedding is None and not options:
+        if is_default and embedding is None and input_weights is None and not options:
             self._fingerprint = self._checksum()
 
     def _initial(
@@ -100,6 +108,8 @@ class MPS(State):
         dtype: torch.dtype | None,
     ) -> list[Tensor]:
         outputs = set(range(len(shapes))) - set(self._in_features)
+        if method == "unit" and not self._is_layer:
+            outputs = set()
         return initial_cores(
             shapes,
             method or "identity",
@@ -116,12 +126,14 @@ class MPS(State):
         self,
         tensors: Sequence[Tensor] | None = None,
         init_method: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: float,
     ) -> None:
-        """Set all cores again. This replaces the parameters.
+        """Set all cores, and ``input_weights``, again. This replaces the parameters.
 
         Args:
-            tensors: Cores to copy, in the shapes of ``.tensors``. Their bonds may have any size.
+            tensors: Cores to copy, as the constructor takes them. Their bonds may have any size.
             init_method: The default, ``"identity"``, makes each site nearly the identity for
                 every input, so outputs start near 1 at any length. It adapts to the model's
                 embedding; without one it expects a first component of 1, and ``fit`` adapts it to
@@ -129,27 +141,45 @@ class MPS(State):
                 ``"randn_eye"`` always expects that first component. ``"unit"`` has a
                 random orthogonal matrix for each component, and ``"canonical"`` random
                 isometries. The fills of ``Node`` work too.
+            device: Where to put the cores. By default they stay.
+            dtype: Their dtype, likewise.
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
         """
+        like = self._like().new_empty(0, device=device, dtype=dtype)
+        dims = [node.size(1) for node in self.in_env]
         if tensors is None:
-            neutral, divides = (
-                self._neutral() if init_method in (None, "identity") else (None, False)
-            )
-            self.replace_tensors(self._fresh(init_method, neutral, options))
-            self._divide_inputs(neutral if divides else None)
-            return
-        _check_unused(options)
-        cores, boundary = closed(tensors, 3)
+            self._check_embedding(dims)
+            is_default = init_method in (None, "identity")
+            neutral, divides = self._neutral() if is_default else (None, False)
+            weights = neutral if divides else None
+            self.replace_tensors(self._fresh(init_method, neutral, options, like))
+        else:
+            _check_unused(options)
+            cores, weights = self._fitting(tensors), weights_of(tensors)
+            self._check_embedding(dims, weights)
+            self._replace_cores(self._by_node(cores), like)
+        self._divide_inputs(weights)
+        is_default = tensors is None and init_method in (None, "identity") and not options
+        self._fingerprint = self._checksum() if is_default and self.embedding is None else None
+
+    def _fitting(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return given cores closed and detached. Raises unless they fit this model's sites."""
+        cores, boundary = closed(tensors, 3, self.boundary)
         if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
             raise ShapeError(
                 f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}"
             )
-        self.set_flat_cores([core.detach() for core in cores])
+        for site, source in enumerate(self._sources(len(cores))):
+            if source != site and not torch.equal(cores[source], cores[site]):
+                raise ValueError(
+                    f"sites {source} and {site} share a core, but their tensors differ"
+                )
+        return [core.detach() for core in cores]
 
     def _fresh(
-        self, method: str | None, neutral: Tensor | None, options: dict[str, float]
+        self, method: str | None, neutral: Tensor | None, options: dict[str, float], like: Tensor
     ) -> dict[Node, Tensor]:
-        like, shapes = self._like(), [node._sizes() for node in self._mats_env]
+        shapes = [node._sizes() for node in self._mats_env]
         cores = self._initial(
             shapes, self.boundary, method, neutral, options, like.device, like.dtype
         )
@@ -157,34 +187,8 @@ class MPS(State):
         ends = [node for node in (self.left_node, self.right_node) if node is not None]
         return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
 
-    def _checksum(self) -> float | None:
-        weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
-        return (
-            sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
-        )
-
-    def adapt_to(self, x: Tensor) -> None:
-        """Fit the default start to embedded input ``x``, if the weights are still that start.
-
-        ``fit`` calls this. The parameters stay the same objects.
-        """
-        if (
-            not isinstance(x, Tensor)
-            or self._fingerprint is None
-            or self._fingerprint != self._checksum()
-        ):
-            return
-        if x.shape[self.n_batches :] != (self.n_inputs, self.phys_dim[self._in_features[0]]):
-            return
-        vectors = x.flatten(0, -2)
-        if (vectors[:, 0] == 1).all():
-            return
-        neutral, divides = neutral_weights(vectors)
-        fresh = self._fresh(None, neutral, {})
-        with torch.no_grad():
-            for node, tensor in fresh.items():
-                node._values().copy_(tensor)
-        self._divide_inputs(neutral if divides else None)
+    def _default_cores(self, neutral: Tensor | None) -> dict[Node, Tensor]:
+        return self._fresh(None, neutral, {}, self._like())
 
     @property
     def suggested_lr(self) -> float:
@@ -215,6 +219,16 @@ class MPS(State):
     @out_features.setter
     def out_features(self, sites: Sequence[int]) -> None:
         self.in_features = _input_sites(self.n_features, None, sites)
+
+    @property
+    def in_regions(self) -> list[list[int]]:
+        """The runs of neighbouring input sites, from left to right."""
+        return _runs(sorted(self._in_features))
+
+    @property
+    def out_regions(self) -> list[list[int]]:
+        """The runs of neighbouring output sites, from left to right."""
+        return _runs(self.out_features)
 
     @property
     def in_env(self) -> list[Node]:
@@ -268,10 +282,12 @@ class MPS(State):
                 length 1. That changes the outputs but not which is largest. It is never needed
                 to avoid overflow along the way.
             marginalize_output: Whether to sum over the output sites against the conjugate. The
-                result is then ``(*batch, *batch)``, and its diagonal holds the marginals.
-            embedding_matrices: For that sum, a matrix to put between the two at each output site,
-                or one for all.
-            mpo: An ``MPO`` to apply to the output sites, or likewise to put between the two.
+                result is then ``<ψ_a|ψ_b>`` for each pair of samples, ``(*batch, *batch)``, and
+                its diagonal holds the marginals.
+            embedding_matrices: For that sum, a matrix ``M`` for each output site, or one for all,
+                to give ``<ψ_a|M|ψ_b>``.
+            mpo: An ``MPO`` to apply to the output sites, or likewise to put between the two, with
+                its inputs as rows.
         """
         renormalize = self.renormalize if renormalize is None else renormalize
         if renormalize and not self.out_features:
@@ -286,20 +302,23 @@ class MPS(State):
         )
 
     def __add__(self, other: "MPS") -> "MPS":
-        """Return the sum of two states as a new ``MPS``, with this one's inputs and embedding."""
-        self._check_same_space(other)
-        cores = direct_sum(
-            self.closed_cores(), other.closed_cores(), self.boundary == other.boundary == "obc"
+        """Return the sum of two states as a new ``MPS``, with this one's inputs and embedding.
+
+        If their ``input_weights`` differ, each input site of the sum has components for each term.
+        """
+        if not isinstance(other, State):
+            raise TypeError(f"expected an MPS, got {type(other).__name__}")
+        *terms, weights = on_shared_inputs(
+            self.closed_cores(), other.closed_cores(), set(self._in_features)
         )
-        tensors = compact(cores, "obc" if self.boundary == other.boundary == "obc" else "pbc")
-        total = MPS(
-            tensors=tensors,
+        check_same_sites(*[[core.shape[1] for core in cores] for cores in terms])
+        return MPS(
+            tensors=direct_sum(terms[0], terms[1], self.boundary == other.boundary == "obc"),
             in_features=self.in_features,
             n_batches=self.n_batches,
             embedding=copy.deepcopy(self.embedding),
+            input_weights=weights,
         )
-        total._divide_inputs(self.input_weights)
-        return total
 
     def config(self) -> dict[str, Any]:
         """Return the constructor arguments of a model that this one's state dict loads into."""
@@ -317,7 +336,10 @@ class MPS(State):
 
     def _options(self) -> dict[str, Any]:
         names = ("n_batches", "embedding", "renormalize", "packed")
-        return {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
+        options = {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
+        if self.input_weights is not None and self.input_weights.ndim == 2:
+            options["input_weights"] = self.input_weights  # They decide the sizes of the sites.
+        return options
 
     def extra_repr(self) -> str:
         dims = self.phys_dim
@@ -325,8 +347,13 @@ class MPS(State):
             f"inputs={self.n_inputs}x{span([dims[site] for site in self._in_features])}, "
             f"outputs={[dims[site] for site in self.out_features][:8]}, "
             f"bond_dim={span(self.bond_dim)}, "
-            f"boundary={self.boundary!r}, parameters={self.n_parameters():,}"
+            f"boundary={self.boundary!r}, parameters={self.n_parameters():,}{self._weights_repr()}"
         )
+
+
+def _runs(sites: Sequence[int]) -> list[list[int]]:
+    groups = groupby(enumerate(sites), lambda pair: pair[1] - pair[0])
+    return [[site for _, site in run] for _, run in groups]
 
 
 def _check_unused(options: dict[str, float]) -> None:
@@ -338,9 +365,9 @@ def _input_sites(
     count: int, inputs: Sequence[int] | None, outputs: Sequence[int] | None
 ) -> list[int]:
     for sites in (inputs or (), outputs or ()):
-        if len(set(sites)) < len(sites) or not set(sites) <= set(range(count)):
-            raise ValueError(f"expected distinct sites from 0 to {count - 1}, got {list(sites)}")
+        if not set(sites) <= set(range(count)):
+            raise ValueError(f"expected sites from 0 to {count - 1}, got {list(sites)}")
     others = sorted(set(range(count)) - set(outputs or ()))
-    if inputs is not None and outputs is not None and sorted(inputs) != others:
+    if inputs is not None and outputs is not None and sorted(set(inputs)) != others:
         raise ValueError("in_features and out_features must together name each site once")
-    return others if inputs is None else [int(site) for site in inputs]
+    return others if inputs is None else list(dict.fromkeys(map(int, inputs)))

@@ -33,6 +33,9 @@ class MPSLayer(MPS):
         236220
     """
 
+    out_position: int  # It stays when sites are reassigned.
+    _is_layer = True
+
     def __init__(
         self,
         n_features: int | None = None,
@@ -54,6 +57,9 @@ class MPSLayer(MPS):
         position = count // 2 if out_position is None else out_position
         if not 0 <= position < count:
             raise ValueError(f"out_position must be from 0 to {count - 1}, got {out_position}")
+        self.__dict__["out_position"] = (
+            position  # Before the module exists: its nodes depend on it.
+        )
         phys_dim = None
         if tensors is None:
             in_dim = embedding_dim(embedding) if in_dim is None else in_dim
@@ -63,23 +69,21 @@ class MPSLayer(MPS):
         super().__init__(*sizes, init_method, device, dtype, embedding=embedding, **options)
 
     @property
-    def out_position(self) -> int:
-        return self.out_features[0]
-
-    @property
     def out_node(self) -> Node:
         return self._mats_env[self.out_position]
 
     @property
     def in_dim(self) -> list[int]:
-        return [node.size("input") for node in self.in_env]
+        return [node.size(1) for node in self.in_env]
 
     @property
     def out_dim(self) -> int:
-        return self.out_node.size("input")
+        return self.out_node.size(1)
 
     def config(self) -> dict[str, Any]:
         if len(self.out_features) != 1 or self.in_features != sorted(self.in_features):
             raise ValueError("the layer's sites were reassigned")
-        names = ("n_features", "in_dim", "out_dim", "bond_dim", "out_position", "boundary")
-        return {**{name: getattr(self, name) for name in names}, **self._options()}
+        (position,) = self.out_features
+        output = {"out_dim": self.phys_dim[position], "out_position": position}
+        names = ("n_features", "in_dim", "bond_dim", "boundary")
+        return {**{name: getattr(self, name) for name in names}, **output, **self._options()}

@@ -166,7 +166,7 @@ class PEPS(EmbeddedNetwork):
     def extra_repr(self) -> str:
         return (
             f"grid={self.n_rows}x{self.n_cols}, in_dim={self.in_dim}, bond_dim={self.bond_dim}, "
-            f"boundary={self.boundary}, parameters={self.n_parameters():,}"
+            f"boundary={self.boundary}, parameters={self.n_parameters():,}{self._weights_repr()}"
         )
 
 

@@ -10,9 +10,14 @@ from torch import Tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.linalg import chains
-from tnlib.linalg.splitting import thin_svd
 from tnlib.models.chain import Chain
 from tnlib.models.ladders import ordered, zipped
+
+
+def check_same_sites(first: Sequence[int], second: Sequence[int]) -> None:
+    """Raise unless two states have the same ``phys_dim``."""
+    if first != second:
+        raise ShapeError(f"the states have different sites: {first} and {second}")
 
 
 class State(Chain):
@@ -20,15 +25,7 @@ class State(Chain):
 
     @property
     def phys_dim(self) -> list[int]:
-        return [node.size("input") for node in self._mats_env]
-
-    def _check_same_space(self, other: "State") -> None:
-        if not isinstance(other, State):
-            raise TypeError(f"expected an MPS, got {type(other).__name__}")
-        if other.phys_dim != self.phys_dim:
-            raise ShapeError(
-                f"the states have different sites: {self.phys_dim} and {other.phys_dim}"
-            )
+        return [node.size(1) for node in self._mats_env]
 
     def _overlap(self, other: "State | None", form: str) -> Node:
         bra, ket = self.twins(conjugate=True), (other or self).twins()
@@ -50,7 +47,9 @@ class State(Chain):
 
     def inner(self, other: "State", log_scale: bool = False) -> Any:
         """Return ``<self|other>``, or like ``slogdet`` its phase and the logarithm of its size."""
-        self._check_same_space(other)
+        if not isinstance(other, State):
+            raise TypeError(f"expected an MPS, got {type(other).__name__}")
+        check_same_sites(self.phys_dim, other.phys_dim)
         if log_scale:
             return tuple(self._replay("_overlap", None, other, form) for form in ("phase", "log"))
         return self._replay("_overlap", None, other, "value")
@@ -81,31 +80,31 @@ class State(Chain):
         side = math.isqrt(density.numel())
         return density / density.reshape(side, side).diagonal().sum() if renormalize else density
 
-    def _open_cores(self, what: str) -> chains.Cores:
-        if self.boundary != "obc":
+    def _check_open(self, what: str) -> None:
+        if self.boundary != "obc" and self.bond_dim[-1] > 1:
             raise ValueError(f"{what} needs open boundaries")
-        return self.flat_cores()
 
     def entropy(self, middle_site: int, renormalize: bool = False) -> Any:
         """Return the entanglement entropy, in nats, of the cut after ``middle_site``.
 
         The Schmidt values are always normalized. With ``renormalize``, the result is a pair of
-        the entropy and the logarithm of the norm.
+        the entropy and the logarithm of the norm. Both have gradients.
         """
         if not 0 <= middle_site < self.n_features - 1:
             raise ValueError(
                 f"middle_site must be from 0 to {self.n_features - 2}, got {middle_site}"
             )
-        cores = self._open_cores("entropy")
-        cores, log = chains.canonical_form(
-            cores, middle_site, None, rescale=True, orthogonalize=False
-        )
-        center, rest = chains.normalized(cores[middle_site].flatten(0, 1))
+        self._check_open("entropy")
+        self._check_finite()
+        cores, lacking = self._closed(chains.widened)
+        entropy, log_norm = chains.entropy(cores, middle_site + 1)
         like = self._like().real
-        entropy = like.new_tensor(float(torch.special.entr(thin_svd(center)[1] ** 2).sum()))
-        return (entropy, like.new_tensor(log + rest)) if renormalize else entropy
+        results = [it.to(like.dtype).to(like.device) for it in (entropy, log_norm + lacking)]
+        return tuple(results) if renormalize else results[0]
 
     def canonicalize_univocal(self) -> None:
         """Bring the cores into a form that depends on the state alone, and not on its gauge."""
-        noise = 100 * torch.finfo(self._like().dtype).eps
-        self.set_flat_cores(chains.univocal_form(self._open_cores("the univocal form"), noise))
+        self._check_open("the univocal form")
+        eps = torch.finfo(self._like().dtype).eps
+        noise = max(eps, min(100 * eps, 1e-4))  # Half precision has no digits to spare.
+        self.set_flat_cores(chains.univocal_form(self.flat_cores(), noise))

@@ -162,11 +162,13 @@ class Tree(EmbeddedNetwork):
         self._check_factorizable(nodes)
         bonds, count = [edge.size() for edge in self.bonds()], self.n_parameters()
         before = [[chains.exact(node._values()).clone() for node in layer] for layer in self.layers]
-        after = trees.canonical_form(before, None if mode == "qr" else rule, self._most_log_scale())
-        self._replace_cores(
-            dict(zip(nodes, [core for layer in after for core in layer], strict=True))
+        cores, log_scale = trees.canonical_form(
+            before, None if mode == "qr" else rule, random_signs=mode == "svdr"
         )
-        error = partial(chains.relative_error, before, after, trees.log_overlap)
+        new = dict(zip(nodes, self._with_scale(cores, log_scale, len(cores) - 1), strict=True))
+        self._replace_cores(new)
+        after = [[new[node] for node in layer] for layer in self.layers]
+        error = partial(trees.relative_error, before, after)
         return CanonicalReport(
             bonds, [edge.size() for edge in self.bonds()], count, self.n_parameters(), error
         )
@@ -181,6 +183,7 @@ class Tree(EmbeddedNetwork):
         return (
             f"inputs={self.n_inputs}, layers={self.sites_per_layer}, bond_dim={bonds}, "
             f"outputs={self.layers[-1][0].size(-1)}, parameters={self.n_parameters():,}"
+            f"{self._weights_repr()}"
         )
 
 

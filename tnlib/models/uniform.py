@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tnlib.errors import ShapeError
+from tnlib.graph import Node
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
 from tnlib.sizes import MOST_SITES, positive, single
@@ -39,6 +40,11 @@ class UMPS(MPS):
 
     def _sources(self, count: int) -> list[int]:
         return [0] * count
+
+    @property
+    def uniform_memory(self) -> Node:
+        """A node with the shared core. Setting its tensor sets that of every site."""
+        return self._mats_env[0]
 
     def config(self) -> dict[str, Any]:
         sizes = {"phys_dim": self.phys_dim[0], "bond_dim": self.bond_dim[0]}
@@ -78,9 +84,13 @@ class UMPSLayer(MPSLayer):
         )
 
     def _sources(self, count: int) -> list[int]:
-        inputs = set(self._in_features)
-        first = min(inputs, default=0)
-        return [first if site in inputs else site for site in range(count)]
+        first = int(self.out_position == 0)
+        return [site if site == self.out_position else first for site in range(count)]
+
+    @property
+    def uniform_memory(self) -> Node:
+        """A node with the shared core. Setting its tensor sets that of every input site."""
+        return self._mats_env[self.out_position == 0]
 
     def config(self) -> dict[str, Any]:
         sizes = {"in_dim": max(self.in_dim, default=1), "bond_dim": self.bond_dim[0]}
