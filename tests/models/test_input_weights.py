@@ -45,8 +45,8 @@ def test_other_cores_take_inputs_as_they_are():
     model, plain, x = layer(), layer(init_method="randn"), torch.rand(4, 6)
     given = MPSLayer(tensors=plain.tensors, input_weights=model.input_weights)
     assert_near(given(unit(x)), MPSLayer(tensors=plain.tensors)(model.embed(x)), 1e-5)
+    given.input_weights *= 2
     with pytest.raises(ValueError, match="different input_weights"):
-        given.input_weights *= 2
         MPSLayer(tensors=[*given.tensors[:3], *model.tensors[3:]])
     with pytest.raises(tn.ShapeError, match="input_weights"):
         MPSLayer(tensors=plain.tensors, input_weights=torch.ones(3))

@@ -45,7 +45,7 @@ def drifted(cores, steps):
 
 @st.composite
 def sums(draw, boundaries=("obc",), dtypes=tuple(LIMITS)):
-    """Two chains whose scales wander apart and meet again, their sum as a dense array, and a tolerance."""
+    """A sum of chains whose scales part and meet again, its dense array, and a tolerance."""
     dtype, boundary = draw(st.sampled_from(dtypes)), draw(st.sampled_from(boundaries))
     most, tolerance = LIMITS[dtype]
     torch.manual_seed(draw(st.integers(0, 999)))

@@ -174,7 +174,8 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
     Both are written in one orthonormal basis and then subtracted. Inner products would give the
     square of the error, and so lose half the digits.
     """
-    both, scales, _ = zip(conditioned(original), conditioned(other), strict=True)
+    (first, first_logs, _), (second, second_logs, _) = conditioned(original), conditioned(other)
+    both, scales = (first, second), (first_logs, second_logs)
     # The left states of each, as (basis, the direction in which a ring started, bond).
     states = [torch.eye(len(cores[0]), dtype=cores[0].dtype)[None] for cores in both]
     for pair in zip(*both, strict=True):
@@ -186,7 +187,9 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
         parts = shared_triangle(*[state.flatten(1) for state in longer])
         states = [a.unflatten(1, b.shape[1:]) for a, b in zip(parts, longer, strict=True)]
     traces = [state.diagonal(0, 1, 2).sum(1) for state in states]
-    return relative_distance(traces, [0.0, math.fsum([*scales[1], *[-log for log in scales[0]]])])
+    return relative_distance(
+        traces, [0.0, math.fsum([*second_logs, *[-log for log in first_logs]])]
+    )
 
 
 def entropy(cores: Sequence[Tensor], stop: int) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,17 @@ def _left_exponents(cores: Sequence[Tensor], start: Tensor | None = None) -> lis
     return found
 
 
+def _plain_exponents(cores: Sequence[Tensor]) -> list[Tensor]:
+    """Like ``_left_exponents`` with one scale for each bond, which is faster, but may underflow."""
+    gram = torch.eye(len(cores[0]), dtype=cores[0].dtype)
+    diagonals = [gram.diagonal()]
+    for core in cores:
+        gram = core.flatten(0, 1).mH @ (gram @ core.flatten(1)).view(-1, core.shape[2])
+        diagonals.append(gram.diagonal())
+        gram = gram / gram.trace()
+    return list((torch.cat(diagonals).abs().log2() / 2).split([len(it) for it in diagonals]))
+
+
 def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
     """Return whether one scale for all directions of a bond could lose one that matters.
 
@@ -90,6 +101,13 @@ def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
     sizes, weights = sizes - sizes.amax(-1, True), weights - weights.amax(-1, True)
     is_hidden = (weights > -_NEGLIGIBLE_BITS) & (weights - sizes > _HIDDEN_BITS)
     return bool((is_hidden | (sizes.isfinite() & (sizes < -_SPARE_BITS))).any())
+
+
+def _is_lopsided_chain(lefts: list[Tensor], rights: list[Tensor]) -> bool:
+    left, right = [pad_sequence(side, True, -math.inf) for side in (lefts, rights)]
+    if len(lefts[0]) > 1:  # The two ends of a ring are one bond.
+        left[0], right[-1] = left[-1], right[0]
+    return is_lopsided(torch.stack([left, right]), left + right)
 
 
 def _balanced(
@@ -118,16 +136,15 @@ def conditioned(cores: Sequence[Tensor]) -> tuple[Cores, list[float], bool]:
         The cores, the logarithm of the scale that each lacks, and whether the gauge had to be
         balanced. If not, each core was only divided by a power of two.
     """
-    backwards, is_ring = mirrored(cores), len(cores[0]) > 1
-    lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
-    left, right = [pad_sequence(side, True, -math.inf) for side in (lefts, rights)]
-    if is_ring:  # Its two ends are one bond.
-        left[0], right[-1] = left[-1], right[0]
-    if not is_lopsided(torch.stack([left, right]), left + right):
-        peaks = torch.stack([peak_exponents(core) for core in cores]).nan_to_num(neginf=0.0)
-        scaled = [times_power(core, -peak) for core, peak in zip(cores, peaks, strict=True)]
+    peaks = torch.stack([peak_exponents(core) for core in cores]).nan_to_num(neginf=0.0)
+    scaled = [times_power(core, -peak) for core, peak in zip(cores, peaks, strict=True)]
+    plain, backwards = [core.detach() for core in scaled], mirrored(cores)
+    lefts, rights = _plain_exponents(plain), _plain_exponents(mirrored(plain))[::-1]
+    if not (torch.cat([*lefts, *rights]) > -_SPARE_BITS).all() or _is_lopsided_chain(lefts, rights):
+        lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
+    if not _is_lopsided_chain(lefts, rights):
         return scaled, (peaks * math.log(2)).tolist(), False
-    if is_ring:  # The first lap has found the gauge of the closing bond.
+    if len(cores[0]) > 1:  # The first lap of a ring has found the gauge of its closing bond.
         lefts = _left_exponents(cores, lefts[-1])
         rights = _left_exponents(backwards, rights[0])[::-1]
     balanced, lacking = _balanced(cores, lefts, rights)

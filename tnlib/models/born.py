@@ -14,6 +14,7 @@ from tnlib.linalg.chains import exact
 from tnlib.linalg.mixtures import mixture_cores
 from tnlib.linalg.sampling import sample_chain
 from tnlib.models.chain import span
+from tnlib.models.input_summary import InputSummary
 from tnlib.models.input_weights import weighted
 from tnlib.models.mps import MPS
 from tnlib.sizes import Sizes, positive, single
@@ -67,7 +68,7 @@ class BornMachine(MPS):
         if self.boundary != "obc" or len(set(self.phys_dim)) > 1:
             raise ShapeError("a Born machine needs the cores of an open chain with one phys_dim")
         self.n_categories = self.phys_dim[0]
-        self._fingerprint = self._checksum() if tensors is None else None
+        self._mark_start(tensors is None)
 
     def adapt_to(self, x: Tensor) -> None:
         """Start from a mixture of Markov chains fitted to ``x``, if the weights are untouched.
@@ -83,8 +84,8 @@ class BornMachine(MPS):
                 values = node._values().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
 
-    def _neutral(self) -> tuple[Tensor | None, bool]:
-        return torch.ones(self.__dict__["_levels"], device="cpu"), False
+    def _summary(self) -> InputSummary:
+        return InputSummary(torch.ones(self.__dict__["_levels"], device="cpu"))
 
     @property
     def suggested_lr(self) -> float:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from tnlib.graph import fills
+from tnlib.models.input_summary import InputSummary
 
 Shape = tuple[int, ...]
 METHODS = ("identity", "randn_eye", "canonical", "unit", *fills.METHODS)
 NOISE = 1e-6
+_COUPLING = 2.0
+_SLOWEST_DECAY = 0.7
 
 
 def _haar(count: int, rows: int, columns: int, **factory: Any) -> Tensor:
@@ -102,3 +105,38 @@ def initial_cores(
     if method == "identity" and not is_open and sources.count(sources[center]) == 1:
         cores[center] /= min(shape[0] for shape in shapes)
     return cores
+
+
+def uniform_cores(
+    shapes: Sequence[Shape], output: int | None, inputs: InputSummary, **factory: Any
+) -> list[Tensor]:
+    """Return the default start of a ring whose sites share one core, apart from any ``output``.
+
+    Near the identity, such a ring sees only sums over its sites, and its gradient treats all
+    directions of the bond alike. So only half of them last. The others decay within a few sites,
+    and random couplings to those, which vanish for the mean input, respond to nearby pairs.
+    """
+    factory["dtype"] = factory["dtype"] or torch.get_default_dtype()
+    shape, count = shapes[-1 if output == 0 else 0], len(shapes)
+    bond, dim, _ = shape
+    n_lasting = min(bond, max(1 if output is None else 2, bond // 2))
+    decays = torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting)
+    neutral = inputs.neutral_of(dim).to(**factory)
+    std = _COUPLING / (inputs.spread * math.sqrt(count * bond))
+    core = fills.fill(shape, "randn", std=std, **factory)
+    core[:n_lasting, :, :n_lasting] /= math.sqrt(count)  # There, the sites' effects add up.
+    if inputs.mean is not None:
+        core -= (inputs.mean.to(core) @ core)[:, None] * neutral[:, None]
+    core += torch.cat([torch.ones(n_lasting), decays]).diag().to(core)[:, None] * neutral[:, None]
+    if output is None:
+        return [core * n_lasting ** (-1 / count)] * count  # So the trace is 1.
+    label = _uniform_output(shapes[output], n_lasting, **factory)
+    return [label if site == output else core for site in range(count)]
+
+
+def _uniform_output(shape: Shape, n_lasting: int, **factory: Any) -> Tensor:
+    """Return a core that reads the lasting directions at random, with trace 1 for each output."""
+    core = torch.zeros(shape, **factory)
+    diagonal = core[:n_lasting, :, :n_lasting].normal_().diagonal(0, 0, 2)
+    diagonal += (1 - diagonal.sum(1, keepdim=True)) / n_lasting
+    return core

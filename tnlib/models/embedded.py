@@ -12,7 +12,8 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork
 from tnlib.graph.storage import SHARD_PREFIX, key_for
 from tnlib.linalg.scales import Cores, with_scale
-from tnlib.models.input_weights import divided, neutral_weights
+from tnlib.models.input_summary import InputSummary, summarize
+from tnlib.models.input_weights import divided
 from tnlib.modules import n_parameters
 
 EmbeddingLike = Callable[[Tensor], Tensor]
@@ -63,6 +64,7 @@ class EmbeddedNetwork(TensorNetwork):
     n_batches: int
     input_weights: Tensor | None
     _fingerprint: float | None = None  # Of a default start that data may still change.
+    _centers_start = False  # Whether that start depends on the mean of the input.
 
     def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
         super().__init__(name)
@@ -91,14 +93,28 @@ class EmbeddedNetwork(TensorNetwork):
                 f"the embedding has {dim} components, but inputs have {sorted(set(dims))}"
             )
 
-    def _neutral(self) -> tuple[Tensor | None, bool]:
-        """Return ``neutral_weights`` for the embedding, or None to mean the first component."""
+    def _summary(self) -> InputSummary:
+        """Describe the embedding's vectors, if there is one."""
         vectors = None if self.embedding is None else probe(self.embedding)
-        return (None, False) if vectors is None or vectors.is_meta else neutral_weights(vectors)
+        return InputSummary() if vectors is None or vectors.is_meta else summarize(vectors)
 
-    def _default_cores(self, neutral: Tensor | None) -> dict[Node, Tensor]:
-        """Return the default start for inputs ``v`` with ``neutral · v = 1``."""
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        """Return the default start, with the dtype and device of ``like``."""
         raise NotImplementedError
+
+    def _start(self, like: Tensor, packed: bool) -> None:
+        """Store the default cores. Nodes that get none share the first."""
+        inputs = self._summary()
+        cores = self._default_cores(inputs, like)
+        first = next(iter(cores))
+        self._store_all({node: cores.get(node, first) for node in self._nodes.values()}, packed)
+        self._divide_inputs(inputs.input_weights)
+        self._mark_start()
+
+    def _mark_start(self, is_default: bool = True) -> None:
+        """Remember the weights, if they are a start that ``adapt_to`` can improve."""
+        can_adapt = is_default and (self.embedding is None or self._centers_start)
+        self._fingerprint = self._checksum() if can_adapt else None
 
     def _checksum(self) -> float | None:
         weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
@@ -107,29 +123,39 @@ class EmbeddedNetwork(TensorNetwork):
         )
 
     def _is_untouched(self) -> bool:
-        return self._fingerprint is not None and self._fingerprint == self._checksum()
+        is_free = all(parameter.requires_grad for parameter in self.parameters(recurse=False))
+        return is_free and self._fingerprint is not None and self._fingerprint == self._checksum()
 
     def adapt_to(self, x: Any) -> None:
-        """Fit the default start to embedded input ``x``, if the weights are still that start.
+        """Fit the default start to a batch of input, if the weights are still that start.
 
         ``fit`` calls this. The parameters stay the same objects.
         """
-        if not self._is_untouched() or not self.n_inputs:
+        vectors = self._vectors(x) if self._is_untouched() else None
+        if vectors is None or ((vectors[:, 0] == 1).all() and not self._centers_start):
             return
+        inputs = (
+            summarize(vectors) if self.embedding is None else self._summary().measured_on(vectors)
+        )
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(hash(self._fingerprint))  # Copies adapt alike.
+            cores = self._default_cores(inputs, self._like().new_empty(0, device="cpu"))
+            for node, core in cores.items():
+                node._values().copy_(core)
+        self._divide_inputs(inputs.input_weights)
+        self._fingerprint = None
+
+    def _vectors(self, x: Any) -> Tensor | None:
+        """Return a batch as ``(vector, dim)``, or None unless it fits and has one kind of those."""
         if isinstance(x, list | tuple) and len({part.shape for part in x}) == 1:
             x = torch.stack(list(x), -2)
+        if not isinstance(x, Tensor) or not self.n_inputs:
+            return None
+        x = x if self.embedding is None else self.embedding(self._flattened(x))
         self._ensure_data_nodes()
         shapes = {(self.n_inputs, node.size(-1)) for node in self._data_nodes.values()}
-        if not isinstance(x, Tensor) or {x.shape[self.n_batches :]} != shapes:
-            return
-        vectors = x.flatten(0, -2)
-        if (vectors[:, 0] == 1).all():
-            return
-        neutral, divides = neutral_weights(vectors)
-        with torch.no_grad():
-            for node, tensor in self._default_cores(neutral).items():
-                node._values().copy_(tensor)
-        self._divide_inputs(neutral if divides else None)
+        fits = {x.shape[self.n_batches :]} == shapes and x.numel() and x.isfinite().all()
+        return x.flatten(0, -2) if fits else None
 
     def _check_factorizable(self, cores: Sequence[Node]) -> None:
         if len({node._storage for node in cores}) < len(cores):

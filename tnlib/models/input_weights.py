@@ -13,20 +13,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def neutral_weights(vectors: Tensor) -> tuple[Tensor, bool]:
-    """Return ``w`` with ``vectors @ w`` closest to 1, and whether to divide inputs by that.
-
-    Dividing is needed if the products are not exactly 1, and possible if they stay clear of 0.
-    """
-    vectors = vectors.detach().cpu()
-    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float64))
-    if (vectors[:, 0] == 1).all():
-        return torch.eye(vectors.shape[1], dtype=vectors.dtype, device="cpu")[0], False
-    weights = torch.linalg.pinv(vectors, rtol=1e-6).sum(1)
-    products = vectors @ weights
-    return weights, bool((products - 1).abs().max() > 1e-5 and products.abs().min() > 0.1)
-
-
 def divided(data: Any, weights: Tensor) -> Any:
     """Divide vectors ``(..., dim)``, or a list of them. The data nodes refuse anything else."""
     if isinstance(data, list | tuple):
@@ -60,7 +46,7 @@ class WeightedCore(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         values = self.as_subclass(Tensor)
         return f"WeightedCore({values}, input_weights={self.input_weights.tolist()})"
 

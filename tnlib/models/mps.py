@@ -14,8 +14,9 @@ from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.linalg.chains import direct_sum
 from tnlib.models.chain import Chain, closed, core_shapes, span
-from tnlib.models.chain_init import initial_cores
+from tnlib.models.chain_init import initial_cores, uniform_cores
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
+from tnlib.models.input_summary import InputSummary
 from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.ladders import applied, marginal, ordered, product
 from tnlib.models.state_queries import State, check_same_sites
@@ -50,7 +51,6 @@ class MPS(State):
     """
 
     _in_features: list[int]
-    _is_layer = False
 
     def __init__(
         self,
@@ -86,29 +86,33 @@ class MPS(State):
         self._in_features = _input_sites(len(shapes), in_features, out_features)
         self._check_embedding([shapes[site][1] for site in self._in_features], input_weights)
         is_default = tensors is None and init_method in (None, "identity")
-        neutral, divides = input_weights, input_weights is not None
-        if is_default and not divides:
-            neutral, divides = self._neutral()
+        inputs = self._summary() if is_default else InputSummary()
+        inputs = inputs if input_weights is None else InputSummary(input_weights, divides=True)
         if tensors is None:
-            cores = self._initial(shapes, boundary, init_method, neutral, options, device, dtype)
+            cores = self._initial(shapes, boundary, init_method, inputs, options, device, dtype)
         self.renormalize = renormalize
         self._build(cores, boundary, packed)
-        self._divide_inputs(neutral if divides else None)
-        if is_default and embedding is None and input_weights is None and not options:
-            self._fingerprint = self._checksum()
+        self._divide_inputs(inputs.input_weights)
+        self._mark_start(is_default and input_weights is None and not options)
+
+    def _label_site(self) -> int | None:
+        """Return the site that a layer has for its output."""
+        return None
 
     def _initial(
         self,
         shapes: Sequence[tuple[int, ...]],
         boundary: str,
         method: str | None,
-        neutral: Tensor | None,
+        inputs: InputSummary,
         options: dict[str, float],
         device: Device,
         dtype: torch.dtype | None,
     ) -> list[Tensor]:
         outputs = set(range(len(shapes))) - set(self._in_features)
-        if method == "unit" and not self._is_layer:
+        if self._centers_start and method in (None, "identity") and not options:
+            return uniform_cores(shapes, self._label_site(), inputs, device=device, dtype=dtype)
+        if method == "unit" and self._label_site() is None:
             outputs = set()
         return initial_cores(
             shapes,
@@ -116,7 +120,7 @@ class MPS(State):
             outputs=outputs,
             sources=self._sources(len(shapes)),
             is_open=boundary == "obc",
-            neutral=neutral,
+            neutral=inputs.neutral,
             options=options,
             device=device,
             dtype=dtype,
@@ -137,7 +141,8 @@ class MPS(State):
             init_method: The default, ``"identity"``, makes each site nearly the identity for
                 every input, so outputs start near 1 at any length. It adapts to the model's
                 embedding; without one it expects a first component of 1, and ``fit`` adapts it to
-                the data; see also ``input_weights``.
+                the data; see also ``input_weights``. Uniform models without ``std`` also get
+                directions that remember the last few sites.
                 ``"randn_eye"`` always expects that first component. ``"unit"`` has a
                 random orthogonal matrix for each component, and ``"canonical"`` random
                 isometries. The fills of ``Node`` work too.
@@ -147,20 +152,19 @@ class MPS(State):
         """
         like = self._like().new_empty(0, device=device, dtype=dtype)
         dims = [node.size(1) for node in self.in_env]
+        is_default = tensors is None and init_method in (None, "identity")
         if tensors is None:
             self._check_embedding(dims)
-            is_default = init_method in (None, "identity")
-            neutral, divides = self._neutral() if is_default else (None, False)
-            weights = neutral if divides else None
-            self.replace_tensors(self._fresh(init_method, neutral, options, like))
+            inputs = self._summary() if is_default else InputSummary()
+            weights = inputs.input_weights
+            self.replace_tensors(self._fresh(init_method, inputs, options, like))
         else:
             _check_unused(options)
             cores, weights = self._fitting(tensors), weights_of(tensors)
             self._check_embedding(dims, weights)
             self._replace_cores(self._by_node(cores), like)
         self._divide_inputs(weights)
-        is_default = tensors is None and init_method in (None, "identity") and not options
-        self._fingerprint = self._checksum() if is_default and self.embedding is None else None
+        self._mark_start(is_default and not options)
 
     def _fitting(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return given cores closed and detached. Raises unless they fit this model's sites."""
@@ -177,18 +181,18 @@ class MPS(State):
         return [core.detach() for core in cores]
 
     def _fresh(
-        self, method: str | None, neutral: Tensor | None, options: dict[str, float], like: Tensor
+        self, method: str | None, inputs: InputSummary, options: dict[str, float], like: Tensor
     ) -> dict[Node, Tensor]:
         shapes = [node._sizes() for node in self._mats_env]
         cores = self._initial(
-            shapes, self.boundary, method, neutral, options, like.device, like.dtype
+            shapes, self.boundary, method, inputs, options, like.device, like.dtype
         )
         new = dict(zip(self._mats_env, cores, strict=True))
         ends = [node for node in (self.left_node, self.right_node) if node is not None]
         return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
 
-    def _default_cores(self, neutral: Tensor | None) -> dict[Node, Tensor]:
-        return self._fresh(None, neutral, {}, self._like())
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        return self._fresh(None, inputs, {}, like)
 
     @property
     def suggested_lr(self) -> float:

@@ -34,7 +34,6 @@ class MPSLayer(MPS):
     """
 
     out_position: int  # It stays when sites are reassigned.
-    _is_layer = True
 
     def __init__(
         self,
@@ -67,6 +66,9 @@ class MPSLayer(MPS):
             phys_dim.insert(position, positive("out_dim", out_dim))
         sizes = (count, phys_dim, bond_dim, boundary, tensors, None, [position], n_batches)
         super().__init__(*sizes, init_method, device, dtype, embedding=embedding, **options)
+
+    def _label_site(self) -> int:
+        return self.out_position
 
     @property
     def out_node(self) -> Node:

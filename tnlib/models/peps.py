@@ -11,6 +11,7 @@ from tnlib.graph import Node, ParamNode, fills
 from tnlib.graph.node import Device
 from tnlib.models.chain import check_boundary
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.input_summary import InputSummary
 from tnlib.models.ladders import product, zipped
 from tnlib.sizes import MOST_SITES, Sizes, check_total, pair, positive
 
@@ -18,9 +19,9 @@ _SIDES = ("up", "down", "left", "right")
 _NOISE = 0.1
 
 
-def _initial(shape: Sequence[int], neutral: Tensor, **factory: Any) -> Tensor:
+def _initial(shape: Sequence[int], neutral: Tensor, like: Tensor) -> Tensor:
     """Return a core that is 1 for every input while all bonds are at 0, and noise elsewhere."""
-    core = fills.fill(shape, "randn", std=_NOISE / math.sqrt(max(shape)), **factory)
+    core = fills.fill(shape, "randn", like.device, like.dtype, std=_NOISE / math.sqrt(max(shape)))
     core.view(shape[0], -1)[:, 0] = neutral.to(core)
     return core
 
@@ -74,22 +75,19 @@ class PEPS(EmbeddedNetwork):
             * math.prod(self.bond_dim) ** 2
         )
         self._check_embedding([in_dim])
-        neutral, divides = self._neutral()
-        start = torch.eye(1, in_dim)[0] if neutral is None else neutral
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
-        tensors: dict[Node, Tensor | Node] = {}
         for i, row in enumerate(self.grid):
             for j, node in enumerate(row):
-                if self._is_uniform and i + j:
-                    tensors[node] = self.grid[0][0]
-                else:
-                    tensors[node] = _initial(node._sizes(), start, device=device, dtype=dtype)
                 if "right" in node._stems:
                     node["right"] ^ row[(j + 1) % n_cols]["left"]
                 if "down" in node._stems:
                     node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
-        self._store_all(tensors, packed)
-        self._divide_inputs(neutral if divides else None)
+        self._start(torch.empty(0, device=device, dtype=dtype), packed)
+
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        nodes = [node for row in self.grid for node in row][: 1 if self._is_uniform else None]
+        neutral = inputs.neutral_of(self.in_dim)
+        return {node: _initial(node._sizes(), neutral, like) for node in nodes}
 
     def _site(self, i: int, j: int) -> Node:
         (across, along) = self.bond_dim

@@ -17,32 +17,72 @@ from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
 from tnlib.models.chain import CanonicalReport, span
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.input_summary import InputSummary
 from tnlib.models.ladders import ordered, product
 from tnlib.sizes import MOST_SITES, check_total, per_site, positive
 
 _LINEAR_GAIN = 0.7
+_ROOT_GAIN = 0.01
+_UNIFORM_NOISE = 0.3
 
 
-def _initial(shape: Sequence[int], is_root: bool, neutral: Tensor | None, **factory: Any) -> Tensor:
+def _linear_core(shape: Sequence[int], is_root: bool, like: Tensor) -> Tensor:
     """Return a core that starts as a random linear map of its inputs.
 
     Component 0 of every bond carries the constant 1, which turns the product of the inputs into a
-    sum. So outputs have a useful size at any depth.
+    sum. So outputs have a useful size at any depth. At the root they are all near 1: if they were
+    wrong at random, training would first shrink every core, until no gradient was left.
     """
-    inputs = shape[:-1]
-    core = torch.zeros(shape, **factory)
+    inputs, core = shape[:-1], like.new_zeros(shape)
     if core.is_meta:
         return core
     origin: list[Any] = [0] * len(inputs)
-    std = _LINEAR_GAIN / math.sqrt(max(1, sum(inputs) - len(inputs)))
+    std = (_ROOT_GAIN if is_root else _LINEAR_GAIN) / math.sqrt(max(1, sum(inputs) - len(inputs)))
     for axis in range(len(inputs)):
-        linear = core[(*origin[:axis], slice(1, None), *origin[axis + 1 :])]
-        linear[:, 0 if is_root else 1 :].normal_(0, std)
-    core[(*origin, 0)] = 1
-    for axis, size in enumerate(inputs if neutral is not None else ()):
-        basis = torch.eye(size, **factory)
-        basis[0] = neutral  # type: ignore[assignment]
-        core = (core.movedim(axis, -1) @ basis).movedim(-1, axis)
+        index = (
+            *origin[:axis],
+            slice(1, None),
+            *origin[axis + 1 :],
+            slice(0 if is_root else 1, None),
+        )
+        linear = core[index].normal_()
+        linear *= (
+            std / linear.abs().square().mean().sqrt()
+        )  # Else few inputs get through thin bonds.
+    core[(*origin, slice(None if is_root else 1))] = 1
+    return core
+
+
+def _pooling_core(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return a core for all layers: about the mean of its inputs, beside the constant 1.
+
+    One random map, applied at every layer, would cancel the sum over the inputs or blow it up.
+    Products of neighbours get some weight, because their gradient starts too small to grow.
+    """
+    core, count, size = like.new_zeros(shape), len(shape) - 1, shape[-1] - 1
+    core[(0,) * len(shape)] = 1
+    for axis in range(count):
+        index: list[Any] = [0] * count + [slice(1, None)]
+        index[axis] = slice(1, None)
+        linear = core[tuple(index)].normal_(0, _UNIFORM_NOISE * math.sqrt(2 / max(size, 2)))
+        linear.diagonal().add_(1)
+        linear *= count**-0.75  # Between keeping the mean and keeping the variance.
+        if axis:
+            index[axis - 1] = slice(1, None)
+            core[tuple(index)].normal_(0, _UNIFORM_NOISE * 2 / max(size, 2))
+    return core
+
+
+def _affine_basis(neutral: Tensor, mean: Tensor | None) -> Tensor:
+    """Return the matrix from an input to the constant 1, and its other components less their mean."""
+    pivot, rows = int(neutral.abs().argmax()), torch.eye(len(neutral), device="cpu").to(neutral)
+    rows = rows if mean is None else rows - mean[:, None] * neutral
+    return torch.cat([neutral[None], rows[:pivot], rows[pivot + 1 :]])
+
+
+def _on_inputs(core: Tensor, basis: Tensor) -> Tensor:
+    for axis in range(core.ndim - 1):
+        core = (core.movedim(axis, -1) @ basis.to(core)).movedim(-1, axis)
     return core
 
 
@@ -64,7 +104,7 @@ class Tree(EmbeddedNetwork):
         torch.Size([5, 10])
     """
 
-    _is_uniform = False
+    _total_lr = 0.4
 
     def __init__(
         self,
@@ -80,27 +120,28 @@ class Tree(EmbeddedNetwork):
         super().__init__("tree", n_batches, embedding)
         counts, shapes = _checked(sites_per_layer, bond_dim)
         self._check_embedding(shapes[0][:-1])
-        neutral, divides = self._neutral()
-        if self._is_uniform and neutral is not None:  # One core cannot suit inputs and bonds apart.
-            neutral, divides = None, False
         self.layers: list[list[Node]] = []
-        tensors: dict[Node, Tensor | Node] = {}
         for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
             names = [*["input"] * (len(shape) - 1), "output"]
             below = iter(self.layers[-1] if depth else ())
             self.layers.append(
                 [ParamNode(shape, names, f"tree_node_({depth},{j})", self) for j in range(count)]
             )
-            is_root, weights = depth == len(counts) - 1, None if depth else neutral
-            for node in self.layers[-1]:
-                if self._is_uniform and tensors:
-                    tensors[node] = self.layers[0][0]
-                else:
-                    tensors[node] = _initial(shape, is_root, weights, device=device, dtype=dtype)
-                for edge in node[:-1] if depth else ():
+            for node in self.layers[-1] if depth else ():
+                for edge in node[:-1]:
                     next(below)["output"] ^ edge
-        self._store_all(tensors, packed)
-        self._divide_inputs(neutral if divides else None)
+        self._start(torch.empty(0, device=device, dtype=dtype), packed)
+
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        cores = {
+            node: _linear_core(node._sizes(), layer is self.layers[-1], like)
+            for layer in self.layers
+            for node in layer
+        }
+        if inputs.neutral is None:
+            return cores
+        basis = _affine_basis(inputs.neutral, None)
+        return cores | {node: _on_inputs(cores[node], basis) for node in self.layers[0]}
 
     @property
     def sites_per_layer(self) -> list[int]:
@@ -126,7 +167,7 @@ class Tree(EmbeddedNetwork):
     @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
-        return min(1e-2, 0.8 / sum(self.sites_per_layer))
+        return min(1e-2, self._total_lr / sum(self.sites_per_layer))
 
     def set_data_nodes(self) -> None:  # type: ignore[override]
         super().set_data_nodes(
@@ -190,12 +231,22 @@ class Tree(EmbeddedNetwork):
 class UTree(Tree):
     """A ``Tree`` with the same core, of shape ``bond_dim``, at every node."""
 
-    _is_uniform = True
+    _centers_start = True
+    _total_lr = 0.8
 
     def __init__(
         self, sites_per_layer: Sequence[int], bond_dim: Sequence[int], *args: Any, **options: Any
     ) -> None:
         super().__init__(sites_per_layer, [bond_dim] * len(sites_per_layer), *args, **options)
+
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        first = self.layers[0][0]
+        if len(self.layers) == 1:
+            return super()._default_cores(inputs, like)
+        # The core's output must look like an input, since the same core takes it.
+        basis = _affine_basis(inputs.neutral_of(first.size(0)), inputs.mean)
+        core = _on_inputs(_pooling_core(first._sizes(), like), basis)
+        return {first: core @ basis.inverse().T.to(core)}
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"bond_dim": self.bond_dim[0]}

@@ -24,6 +24,8 @@ def repeated(tensor: Tensor | None, n_features: int, rank: int = 3) -> list[Tens
 class UMPS(MPS):
     """A periodic ``MPS`` with the same core, ``tensor``, at every site."""
 
+    _centers_start = True
+
     def __init__(
         self,
         n_features: int,
@@ -58,6 +60,8 @@ class UMPS(MPS):
 
 class UMPSLayer(MPSLayer):
     """A periodic ``MPSLayer`` whose inputs share one core. ``tensors`` is that and the output's."""
+
+    _centers_start = True
 
     def __init__(
         self,

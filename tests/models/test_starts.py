@@ -1,0 +1,65 @@
+"""Every model learns from its default start."""
+
+import pytest
+import torch
+
+import tnlib as tn
+from tests.helpers import assert_near, assert_unchanged, snapshot
+from tnlib.embeddings import Basis, Poly, Unit, unit
+from tnlib.models import PEPS, UMPS, Tree, UMPSLayer, UTree
+
+LAYERS = [32, 16, 8, 4, 2, 1]
+
+
+def shifted(count, n):
+    """The class is a small shift of all values."""
+    y = torch.randint(2, (count,))
+    return (0.5 + (torch.randn(count, n) + (2 * y[:, None] - 1) * 2.5 / n**0.5) / 5).clamp(0, 1), y
+
+
+def correlated(count, n):
+    """The class is whether neighbours are alike or opposed. No single value shows it."""
+    y, z = torch.randint(2, (count,)), torch.randn(count, n + 1)
+    return (0.5 + (z[:, 1:] + (2 * y[:, None] - 1) * z[:, :-1]) / 8).clamp(0, 1), y
+
+
+def embedded(count, n):
+    x, y = shifted(count, n)
+    return unit(x), y
+
+
+@pytest.mark.parametrize(
+    ("build", "task"),
+    [
+        (lambda: UMPSLayer(65, None, 2, 6, embedding=Poly(2)), correlated),
+        (lambda: UMPS(64, 2, 4, embedding=Unit(2)), correlated),
+        (
+            lambda: Tree(LAYERS, [[3, 3, 4], *[[4, 4, 4]] * 4, [4, 4, 2]], embedding=Poly(2)),
+            shifted,
+        ),
+        (lambda: Tree(LAYERS, [[2, 2, 4], *[[4, 4, 4]] * 4, [4, 4, 2]]), embedded),
+        (lambda: UTree(LAYERS, [3, 3, 3], embedding=Basis(3)), shifted),
+        (lambda: UTree(LAYERS, [2, 2, 2]), embedded),
+        (lambda: PEPS(2, 24, 2, 2), embedded),
+    ],
+)
+def test_the_default_start_learns(build, task):
+    model = build()
+    (x, y), (unseen, labels) = task(1000, model.n_inputs), task(300, model.n_inputs)
+    is_scalar = model(x[:1]).ndim == 1
+    tn.fit(model, (x, y.float() if is_scalar else y), epochs=3, progress=False)
+    outputs = model(unseen)
+    assert ((outputs > 0.5 if is_scalar else outputs.argmax(1)) == labels).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("bond", [1, 2, 8])
+@pytest.mark.parametrize("embedding", [Poly(2), Unit(2), Basis(3)])
+def test_a_long_uniform_layer_adapts_to_sparse_images(embedding, bond):
+    model = UMPSLayer(785, None, 3, bond, embedding=embedding)
+    x, other = torch.rand(16, 784) * (torch.rand(16, 784) < 0.2), model.copy()
+    model.adapt_to(x), other.adapt_to(x)
+    assert (model(x) - 1).abs().max() < 3
+    assert_near(other(x), model(x))
+    before = snapshot(model)
+    model.adapt_to(1 - x)
+    assert_unchanged(model, before)
