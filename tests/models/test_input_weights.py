@@ -92,6 +92,13 @@ def test_state_dicts_bring_or_remove_them_and_lists_are_divided(build):
     assert_near(divides(x), expected[1], 1e-5)
 
 
+def test_loading_only_the_parameters_leaves_them():
+    model = layer()
+    before = snapshot(model)
+    model.load_state_dict(dict(model.named_parameters()), strict=False)
+    assert_unchanged(model, before)
+
+
 def test_a_state_dict_that_does_not_fit_leaves_them():
     model = layer()
     before = snapshot(model)

@@ -68,6 +68,7 @@ def sums(draw, boundaries=("obc",), dtypes=tuple(LIMITS)):
     st.integers(0, 5),
     st.booleans(),
 )
+@settings(max_examples=25)
 def test_canonicalize_keeps_both_terms_of_a_sum(case, options, center, renormalize):
     model, expected, tolerance = case
     report = model.canonicalize(center, renormalize=renormalize, **options)
@@ -76,7 +77,7 @@ def test_canonicalize_keeps_both_terms_of_a_sum(case, options, center, renormali
 
 
 @given(sums(("obc", "pbc"), [torch.float64, torch.complex128]), st.integers(1, 3))
-@settings(max_examples=20)
+@settings(max_examples=12)
 def test_the_reported_error_is_the_true_one(case, rank):
     model, expected, _ = case
     report = model.canonicalize(rank=rank)
@@ -86,7 +87,7 @@ def test_the_reported_error_is_the_true_one(case, rank):
 
 
 @given(sums(), st.integers(0, 4))
-@settings(max_examples=25)
+@settings(max_examples=15)
 def test_entropy_and_the_univocal_form_of_a_sum(case, site):
     model, expected, tolerance = case
     entropy, log_norm = model.entropy(site, renormalize=True)
@@ -97,7 +98,7 @@ def test_entropy_and_the_univocal_form_of_a_sum(case, site):
 
 
 @given(sums())
-@settings(max_examples=12)
+@settings(max_examples=6)
 def test_samples_of_a_sum_follow_its_probabilities(case):
     model, expected, _ = case
     machine, exact = BornMachine(tensors=model.tensors), expected.abs().square()

@@ -52,6 +52,20 @@ def test_the_default_start_learns(build, task):
     assert ((outputs > 0.5 if is_scalar else outputs.argmax(1)) == labels).float().mean() > 0.9
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **options: UMPSLayer(9, None, 2, 4, **options),
+        lambda **options: UTree([4, 2, 1], [2, 2, 2], **options),
+    ],
+)
+def test_a_centred_start_is_saved_and_can_be_built_without_memory(build, tmp_path):
+    model, x = build(embedding=Unit(2)), torch.rand(4, 8)
+    tn.save(model, tmp_path / "model")
+    assert_near(tn.load(tmp_path / "model")(x), model(x))
+    assert build(embedding=Unit(2), device="meta").weights_0.is_meta
+
+
 @pytest.mark.parametrize("bond", [1, 2, 8])
 @pytest.mark.parametrize("embedding", [Poly(2), Unit(2), Basis(3)])
 def test_a_long_uniform_layer_adapts_to_sparse_images(embedding, bond):

@@ -91,11 +91,16 @@ def _plain_exponents(cores: Sequence[Tensor]) -> list[Tensor]:
     return list((torch.cat(diagonals).abs().log2() / 2).split([len(it) for it in diagonals]))
 
 
+def padded(exponents: list[Tensor]) -> Tensor:
+    """Return the exponents of several bonds as ``(bond, direction)``."""
+    return pad_sequence(exponents, True, -math.inf)
+
+
 def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
     """Return whether one scale for all directions of a bond could lose one that matters.
 
     Args:
-        sizes: The exponents of the states on one side, ``(..., bond)``.
+        sizes: The exponents of the states on one side, ``(..., direction)``.
         weights: Those of each direction's share of the whole.
     """
     sizes, weights = sizes - sizes.amax(-1, True), weights - weights.amax(-1, True)
@@ -104,7 +109,7 @@ def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
 
 
 def _is_lopsided_chain(lefts: list[Tensor], rights: list[Tensor]) -> bool:
-    left, right = [pad_sequence(side, True, -math.inf) for side in (lefts, rights)]
+    left, right = padded(lefts), padded(rights)
     if len(lefts[0]) > 1:  # The two ends of a ring are one bond.
         left[0], right[-1] = left[-1], right[0]
     return is_lopsided(torch.stack([left, right]), left + right)
@@ -136,14 +141,14 @@ def conditioned(cores: Sequence[Tensor]) -> tuple[Cores, list[float], bool]:
         The cores, the logarithm of the scale that each lacks, and whether the gauge had to be
         balanced. If not, each core was only divided by a power of two.
     """
-    peaks = torch.stack([peak_exponents(core) for core in cores]).nan_to_num(neginf=0.0)
-    scaled = [times_power(core, -peak) for core, peak in zip(cores, peaks, strict=True)]
+    units = [math.ldexp(0.5, math.frexp(core.detach().abs().max().item())[1]) for core in cores]
+    scaled = [core / unit for core, unit in zip(cores, units, strict=True)]
     plain, backwards = [core.detach() for core in scaled], mirrored(cores)
     lefts, rights = _plain_exponents(plain), _plain_exponents(mirrored(plain))[::-1]
     if not (torch.cat([*lefts, *rights]) > -_SPARE_BITS).all() or _is_lopsided_chain(lefts, rights):
         lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
     if not _is_lopsided_chain(lefts, rights):
-        return scaled, (peaks * math.log(2)).tolist(), False
+        return scaled, list(map(math.log, units)), False
     if len(cores[0]) > 1:  # The first lap of a ring has found the gauge of its closing bond.
         lefts = _left_exponents(cores, lefts[-1])
         rights = _left_exponents(backwards, rights[0])[::-1]

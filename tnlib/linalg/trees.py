@@ -88,7 +88,8 @@ def canonical_form(
     balanced, exponents = _balanced(tree)
     log_scale = _with_unit_root(balanced, exponents[-1])
     weights = _weights(balanced, bonds, torch.ones_like(exponents[-1]))
-    if any(map(scales.is_lopsided, exponents[:-1], map(torch.log2, weights))):
+    shares = [weight.log2() for weight in weights[:-1]]
+    if bonds and scales.is_lopsided(scales.padded(exponents[:-1]), scales.padded(shares)):
         cores, logs = balanced, [0.0] * len(cores)
     else:
         cores, logs = map(list, zip(*map(scales.normalized, cores), strict=True))

@@ -15,6 +15,7 @@ METHODS = ("identity", "randn_eye", "canonical", "unit", *fills.METHODS)
 NOISE = 1e-6
 _COUPLING = 2.0
 _SLOWEST_DECAY = 0.7
+_SHORTEST = 16  # Shorter rings get the coupling of this length, which is large already.
 
 
 def _haar(count: int, rows: int, columns: int, **factory: Any) -> Tensor:
@@ -122,7 +123,7 @@ def uniform_cores(
     n_lasting = min(bond, max(1 if output is None else 2, bond // 2))
     decays = torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting)
     neutral = inputs.neutral_of(dim).to(**factory)
-    std = _COUPLING / (inputs.spread * math.sqrt(count * bond))
+    std = _COUPLING / (inputs.spread * math.sqrt(max(count, _SHORTEST) * bond))
     core = fills.fill(shape, "randn", std=std, **factory)
     core[:n_lasting, :, :n_lasting] /= math.sqrt(count)  # There, the sites' effects add up.
     if inputs.mean is not None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from tnlib.embeddings import Basis
 from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork
-from tnlib.graph.storage import SHARD_PREFIX, key_for
+from tnlib.graph.state import SHAPES
+from tnlib.graph.storage import key_for
 from tnlib.linalg.scales import Cores, with_scale
 from tnlib.models.input_summary import InputSummary, summarize
 from tnlib.models.input_weights import divided
@@ -189,12 +190,16 @@ class EmbeddedNetwork(TensorNetwork):
             weights = weights.detach().to(dtype, copy=True).to(like.device)
         self.input_weights = weights
 
+    def _is_whole(self, state_dict: Mapping[str, Any], prefix: str) -> bool:
+        """Return whether a state has all cores, so that its lack of ``input_weights`` counts."""
+        nodes = self._owners().values()
+        keys = (prefix + key_for(node.name, node.is_parameter()) for node in nodes)
+        return prefix + SHAPES in state_dict or all(key in state_dict for key in keys)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
-        cores = (prefix + SHARD_PREFIX, prefix + key_for("", True), prefix + key_for("", False))
-        # The cores of a state that has no input_weights were made for inputs as they are.
-        if weights is not None or any(key.startswith(cores) for key in state_dict):
+        if weights is not None or self._is_whole(state_dict, prefix):
             self._divide_inputs(weights)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if len(rest[-1]) > n_errors:
