@@ -192,3 +192,11 @@ def test_a_result_from_an_earlier_call_is_refused():
     net(X)
     with pytest.raises(tn.TraceError, match="earlier call"):
         net.eval()(X)
+
+
+def test_a_node_made_of_a_tensor_option_needs_only_one_plan():
+    net = Custom(lambda net, y, factor: y * tn.Node(tensor=factor))
+    net(X, factor=torch.ones(4))
+    plan = plan_of(net)
+    assert_near(net(X, factor=torch.full((4,), 3.0)), 3 * net.plain(X), 1e-6)
+    assert plan_of(net) is plan

@@ -80,7 +80,9 @@ def _length(owner: Any, _: None, value: int) -> bool:
     return len(owner) == value
 
 
-def _nodes(owner: list[Node], _: None, value: list[Node]) -> bool:
+def _nodes(owner: list[Node], ids: tuple[int, ...], value: list[Node]) -> bool:
+    if torch.compiler.is_compiling():  # Its own checks on ids are much cheaper than on objects.
+        return tuple([id(node) for node in owner]) == ids
     return owner == value  # Nodes are equal only to themselves, and this is the fastest test.
 
 
@@ -194,7 +196,8 @@ class Search:
         items = _contents(container)
         if not isinstance(container, tuple | frozenset):
             are_nodes = type(container) is list and all(isinstance(it, Node) for it in items)
-            self.guards.append(Guard(_nodes if are_nodes else _items, container, None, items))
+            test, key = (_nodes, tuple(map(id, items))) if are_nodes else (_items, None)
+            self.guards.append(Guard(test, container, key, items))
             self.containers.append(container)
         return items
 

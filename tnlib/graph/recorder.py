@@ -31,6 +31,7 @@ _LAYOUT = {
     *("shape", "size", "ndim", "dim", "numel", "__len__", "device"),
     *("dtype", "element_size", "is_complex", "is_floating_point"),
 }
+_CASTS = {"to", "float", "double"}
 
 
 class Symbol(NamedTuple):
@@ -82,9 +83,10 @@ class Recorder(TorchFunctionMode):
         self._wiring: list[tuple[Port, Port | None, bool]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        self.uses_values |= (func.__self__.__name__ if name == "__get__" else name) not in _LAYOUT
-        return func(*args, **(kwargs or {}))
+        name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
+        name = func.__self__.__name__ if name == "__get__" else name
+        self.uses_values |= not (name in _LAYOUT or (name in _CASTS and result is args[0]))
+        return result
 
     @contextmanager
     def active(self) -> Iterator[None]:
