@@ -8,6 +8,7 @@ more than one call reads, which at worst makes a call record again.
 import dis
 import enum
 import inspect
+import logging
 import operator
 import sys
 from collections import deque
@@ -162,7 +163,7 @@ class Search:
         if isinstance(thing, Node):
             own = [name for name in vars(thing) if name[0] != "_" and self._is_read(name)]
             return [thing.network, *[self._watch(vars(thing), name) for name in own]]
-        if isinstance(thing, (*CONSTANTS, Tensor)):
+        if isinstance(thing, (*CONSTANTS, Tensor, logging.Logger)):
             return ()
         if isinstance(thing, Edge | Axis):
             return [thing.node1 if isinstance(thing, Edge) else thing.node]
@@ -206,11 +207,11 @@ class Search:
             return
         package, names = _package(function), _mentions(function.__code__)
         self._names |= names
-        self._reads_any |= package != "tnlib" and not names.isdisjoint(_ANY_ATTRIBUTE)
         yield vars(function).get("__wrapped__")
         if package in _LIBRARIES:
             return
         self._has_user_code = True
+        self._reads_any |= not names.isdisjoint(_ANY_ATTRIBUTE)
         self.is_complete &= names.isdisjoint(_UNSEEN_NAMES)
         yield from [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for owner in (function.__globals__, vars(function)):

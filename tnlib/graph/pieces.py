@@ -23,6 +23,7 @@ class Piece(Tensor):
     ``nn.Parameter`` demands that.
     """
 
+    __module__ = "torch"  # opt_einsum and others choose their back end by this.
     _node: "Node | None" = None
 
     @staticmethod
