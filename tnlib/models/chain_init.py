@@ -117,15 +117,14 @@ def uniform_cores(
     directions of the bond alike. So only half of them last. The others decay within a few sites,
     and random couplings to those, which vanish for the mean input, respond to nearby pairs.
     """
-    factory["dtype"] = factory["dtype"] or torch.get_default_dtype()
     shape, count = shapes[-1 if output == 0 else 0], len(shapes)
     bond, dim, _ = shape
     n_lasting = min(bond, max(1 if output is None else 2, bond // 2))
     decays = torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting)
-    neutral = inputs.neutral_of(dim).to(**factory)
     std = _COUPLING / (inputs.spread * math.sqrt(max(count, _SHORTEST) * bond))
     core = fills.fill(shape, "randn", std=std, **factory)
     core[:n_lasting, :, :n_lasting] /= math.sqrt(count)  # There, the sites' effects add up.
+    neutral = inputs.neutral_of(dim).to(core)
     if inputs.mean is not None:
         core -= (inputs.mean.to(core) @ core)[:, None] * neutral[:, None]
     core += torch.cat([torch.ones(n_lasting), decays]).diag().to(core)[:, None] * neutral[:, None]

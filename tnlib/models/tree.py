@@ -1,7 +1,7 @@
 """Tree tensor networks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -23,7 +23,9 @@ from tnlib.sizes import MOST_SITES, check_total, per_site, positive
 
 _LINEAR_GAIN = 0.7
 _ROOT_GAIN = 0.01
-_UNIFORM_NOISE = 0.3
+_SPREAD = 0.3
+_UNIFORM_NOISE = 0.05
+_PAIR_NOISE = 0.1
 
 
 def _linear_core(shape: Sequence[int], is_root: bool, like: Tensor) -> Tensor:
@@ -39,16 +41,10 @@ def _linear_core(shape: Sequence[int], is_root: bool, like: Tensor) -> Tensor:
     origin: list[Any] = [0] * len(inputs)
     std = (_ROOT_GAIN if is_root else _LINEAR_GAIN) / math.sqrt(max(1, sum(inputs) - len(inputs)))
     for axis in range(len(inputs)):
-        index = (
-            *origin[:axis],
-            slice(1, None),
-            *origin[axis + 1 :],
-            slice(0 if is_root else 1, None),
-        )
-        linear = core[index].normal_()
-        linear *= (
-            std / linear.abs().square().mean().sqrt()
-        )  # Else few inputs get through thin bonds.
+        linear = core[(*origin[:axis], slice(1, None), *origin[axis + 1 :])]
+        linear = linear[:, 0 if is_root else 1 :].normal_()
+        # With sizes that vary at random, few inputs would get through thin bonds.
+        linear *= std / linear.abs().square().mean().sqrt()
     core[(*origin, slice(None if is_root else 1))] = 1
     return core
 
@@ -69,20 +65,23 @@ def _pooling_core(shape: Sequence[int], like: Tensor) -> Tensor:
         linear *= count**-0.75  # Between keeping the mean and keeping the variance.
         if axis:
             index[axis - 1] = slice(1, None)
-            core[tuple(index)].normal_(0, _UNIFORM_NOISE * 2 / max(size, 2))
+            core[tuple(index)].normal_(0, _PAIR_NOISE * 2 / max(size, 2))
     return core
 
 
-def _affine_basis(neutral: Tensor, mean: Tensor | None) -> Tensor:
-    """Return the matrix from an input to the constant 1, and its other components less their mean."""
-    pivot, rows = int(neutral.abs().argmax()), torch.eye(len(neutral), device="cpu").to(neutral)
-    rows = rows if mean is None else rows - mean[:, None] * neutral
+def _affine_basis(inputs: InputSummary, dim: int) -> Tensor:
+    """Return the matrix from an input to the constant 1, and its other components standardized."""
+    neutral = inputs.neutral_of(dim)
+    pivot, rows = int(neutral.abs().argmax()), torch.eye(dim, device="cpu").to(neutral)
+    rows = rows if inputs.mean is None else rows - inputs.mean[:, None] * neutral
+    rows = rows * (_SPREAD / inputs.spread)
     return torch.cat([neutral[None], rows[:pivot], rows[pivot + 1 :]])
 
 
-def _on_inputs(core: Tensor, basis: Tensor) -> Tensor:
-    for axis in range(core.ndim - 1):
-        core = (core.movedim(axis, -1) @ basis.to(core)).movedim(-1, axis)
+def _on_inputs(core: Tensor, bases: Mapping[int, Tensor]) -> Tensor:
+    """Let a core take inputs as they come, given the ``_affine_basis`` for each size."""
+    for axis, size in enumerate(core.shape[:-1]):
+        core = (core.movedim(axis, -1) @ bases[size].to(core)).movedim(-1, axis)
     return core
 
 
@@ -104,6 +103,7 @@ class Tree(EmbeddedNetwork):
         torch.Size([5, 10])
     """
 
+    _centers_start = True
     _total_lr = 0.4
 
     def __init__(
@@ -138,10 +138,8 @@ class Tree(EmbeddedNetwork):
             for layer in self.layers
             for node in layer
         }
-        if inputs.neutral is None:
-            return cores
-        basis = _affine_basis(inputs.neutral, None)
-        return cores | {node: _on_inputs(cores[node], basis) for node in self.layers[0]}
+        bases = {size: _affine_basis(inputs, size) for size in self.layers[0][0].shape[:-1]}
+        return cores | {node: _on_inputs(cores[node], bases) for node in self.layers[0]}
 
     @property
     def sites_per_layer(self) -> list[int]:
@@ -231,7 +229,6 @@ class Tree(EmbeddedNetwork):
 class UTree(Tree):
     """A ``Tree`` with the same core, of shape ``bond_dim``, at every node."""
 
-    _centers_start = True
     _total_lr = 0.8
 
     def __init__(
@@ -244,8 +241,8 @@ class UTree(Tree):
         if len(self.layers) == 1:
             return super()._default_cores(inputs, like)
         # The core's output must look like an input, since the same core takes it.
-        basis = _affine_basis(inputs.neutral_of(first.size(0)), inputs.mean)
-        core = _on_inputs(_pooling_core(first._sizes(), like), basis)
+        basis = _affine_basis(inputs, first.size(0))
+        core = _on_inputs(_pooling_core(first._sizes(), like), {len(basis): basis})
         return {first: core @ basis.inverse().T.to(core)}
 
     def config(self) -> dict[str, Any]:
