@@ -28,8 +28,8 @@ def can_capture(model: nn.Module) -> bool:
 class Captured:
     """Wraps ``gradients(share)``. Batches of the first one's shape replay a graph.
 
-    The first steps run as usual. If the last of them waits for the device, as an SVD does, the
-    model cannot be captured and all later steps run as usual too.
+    The first steps run as usual. If the last of them waits for the device, as an SVD does, or one
+    leaves the dtype's range, the model cannot be captured and all later steps run as usual too.
     """
 
     def __init__(self, gradients: Callable[..., Results], parameters: Sequence[Tensor]) -> None:
@@ -75,7 +75,10 @@ class Captured:
         torch.cuda.synchronize()
         if self.n_warm == _WARM_UP_STEPS:
             self.waits = any("called a synchronizing" in str(item.message) for item in caught)
-        return results
+        if all(result.isfinite().all() for result in results):
+            return results
+        self.waits = True  # A plan that may not wait cannot run again in a wider dtype.
+        return self._on_fixed_inputs()
 
     def _capture(self) -> None:
         self.graph = torch.cuda.CUDAGraph()
