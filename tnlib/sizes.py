@@ -55,3 +55,11 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     ):
         raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
     return int(both[0]), int(both[1])
+
+
+def readable_bytes(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 999.5:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.3g} TB"

@@ -9,17 +9,16 @@ import torch
 import tnlib as tn
 from tests.benchmarks.timing import matrix_product_rate, ms, table, training_step
 from tnlib.kernels import jit
-from tnlib.planning.shapes import flops
 
 TREE = ([128, 64, 32, 16, 8, 4, 2, 1], [[2, 2, 8], *[[8, 8, 8]] * 7])
 CASES = {  # A model, its input's shape, and the backward pass's arithmetic over the forward pass's.
     "chain: MPSLayer, bond 10": (lambda: tn.models.MPSLayer(785, 3, 10, 10), (64, 784, 3), 2),
     "chain: MPSLayer, bond 64": (lambda: tn.models.MPSLayer(201, 3, 10, 64), (512, 200, 3), 2),
     "chain: ConvMPS": (lambda: tn.models.ConvMPS(2, 8, 4, 4), (64, 2, 28, 28), 2),
-    "tape: the 9,330-parameter RPN": (tn.rpn.taylor_network, (64, 784), 1),
-    "tape: MPO": (lambda: tn.models.MPO(6, 4, 3, 16, "pbc"), (64, 6, 4), 2),
-    "tape: Tree": (lambda: tn.models.Tree(*TREE), (64, 256, 2), 2),
-    "tape: PEPS": (lambda: tn.models.PEPS(7, 7, 2, 2), (64, 49, 2), 2),
+    "bytecode: the 9,330-parameter RPN": (tn.rpn.taylor_network, (64, 784), 1),
+    "bytecode: MPO": (lambda: tn.models.MPO(6, 4, 3, 16, "pbc"), (64, 6, 4), 2),
+    "bytecode: Tree": (lambda: tn.models.Tree(*TREE), (64, 256, 2), 2),
+    "bytecode: PEPS": (lambda: tn.models.PEPS(7, 7, 2, 2), (64, 49, 2), 2),
 }
 
 
@@ -27,8 +26,8 @@ def _arithmetic(model, x):
     """Return the flops of all the plans that one call runs."""
     with mock.patch.object(tn.runtime, "run", wraps=tn.runtime.run) as run:
         model(x)
-    calls = [(call.args[0].program, len(call.args[1][0])) for call in run.call_args_list]
-    return sum(flops(step, program.shapes, n) for program, n in calls for step in program.steps)
+    calls = [(call.args[0].plan.program, len(call.args[1][0])) for call in run.call_args_list]
+    return sum(step.op.flops(step, n) for program, n in calls for step in program.steps)
 
 
 def _times(step):

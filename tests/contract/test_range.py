@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tnlib as tn
 from tests.contract.cases import CASES, MODELS, RECONCILIATIONS, Case, network
 from tests.helpers import assert_near
-from tnlib.kernels import fusing
-from tnlib.kernels.chain import backends, portable
+from tnlib.compiler import cost
+from tnlib.kernels import bridge
 from tnlib.models import MPO, MPS, PEPS, BornMachine, MPOLinear, MPSLayer, Tree
 from tnlib.runtime import checked
 
@@ -30,8 +30,7 @@ EVERY = {**MODELS, **NARROW, **{name: CASES[name] for name in RECONCILIATIONS}}
 @pytest.fixture(params=["compiled", "portable"])
 def path(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(fusing, "suits", lambda tensors: False)
-        monkeypatch.setattr(backends, "imported", lambda name: portable)
+        monkeypatch.setattr(bridge, "suits", lambda tensors: False)
 
 
 def cores_of(model):
@@ -139,8 +138,8 @@ def test_terms_that_drift_apart_and_meet_again_both_count(step, dtype, ring, pat
 
 
 def test_the_portable_loop_notices_a_lost_term(monkeypatch):
-    monkeypatch.setattr(backends, "imported", lambda name: portable)
-    monkeypatch.setattr(portable, "_TREE_LIMIT_ON_CPU", 0)
+    monkeypatch.setattr(bridge, "suits", lambda tensors: False)
+    monkeypatch.setattr(cost, "TREE_LIMIT_ON_CPU", 0)
     model = MPS(tensors=drifting_sum(2.0**8, torch.float32))
     assert_near(model(torch.full((2, 60, 2), 0.5)), torch.full((2,), 4.0), 1e-5)
 

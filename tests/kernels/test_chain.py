@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_near
+from tnlib.compiler import cost, ops
+from tnlib.compiler.layouts import NO_FEATURE, ChainLayout, Segment, Site
 from tnlib.kernels import chain
 from tnlib.kernels.chain import cpu, portable
-from tnlib.planning.layout import NO_FEATURE, Arm, ChainLayout, Site
 
 
 def random_layout(random, most_bond=20, most_sites=12, rings=True):
-    """Ragged arms, with their cores in several weights, with gaps, and features in any order."""
-    sizes, arms, dims = [0] * random.integers(1, 4), [], []
+    """Ragged segments, with their cores in several weights, with gaps, and features in any order."""
+    sizes, segments, dims = [0] * random.integers(1, 4), [], []
     for _ in range(random.integers(1, 4)):
         bonds = random.integers(1, most_bond + 1, random.integers(2, most_sites + 2)).tolist()
         bonds[0] = int(random.choice([1, 1, 3])) if rings else 1
@@ -35,29 +36,29 @@ def random_layout(random, most_bond=20, most_sites=12, rings=True):
             )
             sizes[weight] += sites[-1].numel + int(random.choice([0, 0, 5]))
             dims += [] if is_boundary else [phys]
-        arms.append(Arm(tuple(sites), bool(random.integers(2))))
+        segments.append(Segment(tuple(sites), bool(random.integers(2))))
     order = random.permutation(len(dims)) if random.random() < 0.3 else np.arange(len(dims))
     columns = dict(
         zip(order.tolist(), np.cumsum([0, *np.array(dims)[order]]).tolist(), strict=False)
     )
     placed = [
-        arm._replace(
-            sites=tuple(s._replace(column=columns.get(s.column, NO_FEATURE)) for s in arm.sites)
+        segment._replace(
+            sites=tuple(s._replace(column=columns.get(s.column, NO_FEATURE)) for s in segment.sites)
         )
-        for arm in arms
+        for segment in segments
     ]
     return ChainLayout(tuple(placed), tuple(size + 1 for size in sizes), sum(dims))
 
 
 def reference(layout, x, weights):
     products = []
-    for arm in layout.arms:
-        product = torch.eye(arm.rows, dtype=x.dtype).expand(len(x), -1, -1)
-        for weight, offset, column, n_in, phys, n_out in arm.sites:
+    for segment in layout.segments:
+        product = torch.eye(segment.rows, dtype=x.dtype).expand(len(x), -1, -1)
+        for weight, offset, column, n_in, phys, n_out in segment.sites:
             flat = weights[weight][offset : offset + n_in * phys * n_out]
             core = (
                 flat.view(n_out, phys, n_in).permute(2, 1, 0)
-                if arm.mirrored
+                if segment.mirrored
                 else flat.view(n_in, phys, n_out)
             )
             features = (
@@ -73,12 +74,12 @@ class portable_backend:
 
     @staticmethod
     def forward(reports, layout, x, weights, keep):
-        return *portable.products(reports, layout, x, weights), None
+        return *portable.products(reports, layout, x, *weights), None
 
     @staticmethod
     def backward(layout, x, weights, saved, grad_ends, needs_x, needs_weights):
         def ends(x, *weights):
-            return portable.products([], layout, x, weights)[0]
+            return portable.products([], layout, x, *weights)[0]
 
         return torch.func.vjp(ends, x, *weights)[1](grad_ends)
 
@@ -94,7 +95,9 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
     ends, exponents, saved = backend.forward(reports := [], layout, x, weights, True)
     assert {bool(report.in_range) for report in reports} == {True}
-    widths = torch.tensor([arm.width for arm in layout.arms for _ in range(arm.rows)])
+    widths = torch.tensor(
+        [segment.width for segment in layout.segments for _ in range(segment.rows)]
+    )
     scales = exponents.cpu().double().exp2().repeat_interleave(widths, 1)
     expected = reference(layout, exact[0], exact[1:]) / scales
     tolerance = 1e-9 if torch.finfo(dtype).bits == 64 else 2e-3
@@ -122,7 +125,7 @@ def test_the_compiled_kernel_matches_the_reference(seed, batch, dtype):
 def test_any_number_of_threads_gives_the_same_result(seed, threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu.jit, "n_threads", lambda: threads)
-        patch.setattr(cpu.jit, "WORK_PER_THREAD", 1)
+        patch.setattr(cost, "MULTIPLY_ADDS_PER_THREAD", 1)
         with cpu.jit._pool:  # Tasks then run one by one, on a machine with fewer cores too.
             check_backend(cpu, seed, 100, torch.float64)
 
@@ -132,18 +135,20 @@ def test_the_portable_path_matches_the_reference(seed, batch, dtype, rings):
     check_backend(portable_backend, seed, batch, dtype, rings=rings)
 
 
-@pytest.mark.parametrize("backend", [cpu, portable])
+@pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("batch", [3, 1100])
 def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
     monkeypatch.setattr(chain, "backend_for", lambda *_: backend)
     sites = tuple(Site(0, 4 * i, i, 2, 1, 2) for i in range(200))
-    layout = ChainLayout((Arm((Site(0, 800, NO_FEATURE, 1, 1, 2), *sites), False),), (802,), 200)
+    layout = ChainLayout(
+        (Segment((Site(0, 800, NO_FEATURE, 1, 1, 2), *sites), False),), (802,), 200
+    )
     weights = torch.cat(
         [torch.eye(2).flatten().repeat(200), torch.tensor([1.0, -3.0])]
     ).requires_grad_()
     x = torch.tensor([2.0**40] * 100 + [2.0**-40] * 100).repeat(batch, 1)
     x[1], x[2, 150] = x[1].flip(0), 0
-    mantissa, exponent = chain.sweep([], layout, 1, x, weights)
+    mantissa, exponent = chain.chain_product(ops.ChainProduct(layout, 1), x, weights, reports=[])
     result = mantissa * exponent.clamp(max=100).exp2()[:, None]
     assert result[:3].tolist() == [[1, -3], [1, -3], [0, 0]]
     assert torch.autograd.grad(result[:2].sum(), weights)[0][-2:].tolist() == [2, 2]

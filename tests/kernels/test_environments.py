@@ -14,7 +14,7 @@ PROPERTIES = """
     from tests.kernels.test_chain import check_backend, cpu
     from tests.kernels.test_regroup import check_regroup
     from tests.kernels.test_layer_norm import check_layer_norm
-    from tests.kernels.test_tape import check_random_program
+    from tests.kernels.test_bytecode import check_random_program
     from tnlib.models import BornMachine, MPSLayer
 
     torch.set_num_threads(1)

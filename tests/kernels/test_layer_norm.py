@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_near
+from tnlib.compiler import ops
 from tnlib.kernels import layer_norm
 
 BLOCKS = st.lists(
@@ -27,12 +28,10 @@ def check_layer_norm(sizes, blocks, batch):
     expected = torch.nn.functional.layer_norm(features, features.shape[1:]) @ weight
     probe, inputs = torch.randn_like(expected), [weight, *factors]
     wanted = torch.autograd.grad(expected, inputs, probe, materialize_grads=True)
-    for function in (
-        layer_norm.normalized,
-        lambda *a: layer_norm._portable(*a[:2], torch.cat(a[2], 1)),
-    ):
-        outputs = formed(blocks, [layer_norm.with_ones(factor) for factor in factors]) @ weight
-        result = function((sizes, blocks), outputs, factors)
+    for function in (layer_norm.layer_norm, layer_norm.portable):
+        longer = [torch.cat([factor, torch.ones_like(factor[:1])]) for factor in factors]
+        outputs = formed(blocks, longer) @ weight
+        result = function(ops.LayerNorm(sizes, blocks), outputs, torch.cat(factors, 1))
         assert_near(result, expected, 1e-7)
         grads = torch.autograd.grad(result, inputs, probe, materialize_grads=True)
         assert_near(*[torch.cat([g.flatten() for g in own]) for own in (grads, wanted)], 1e-7)

@@ -112,7 +112,7 @@ def test_a_truncated_grid_is_close_to_the_exact_one(side, boundary):
     model = PEPS(4, 4, 2, 2, boundary, embedding=tn.embeddings.Poly(1), **F64)
     x = torch.rand(3, 16, **F64)
     exact, rough = model(x, max_bond=256), model(x, from_side=side, max_bond=3)
-    assert "split" in model.explain(from_side=side, max_bond=3)
+    assert "Split " in model.explain(from_side=side, max_bond=3)
     assert_near(rough, exact, 1e-2)
     assert_near(*[torch.autograd.grad(y.sum(), model.weights_0)[0] for y in (rough, exact)], 0.2)
 

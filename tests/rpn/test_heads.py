@@ -8,8 +8,8 @@ import tnlib as tn
 from tests.contract.cases import dense_head
 from tests.helpers import assert_near, assert_unchanged, count, snapshot
 from tnlib import rpn
-from tnlib.planning import factorized
-from tnlib.planning.plan import make_plan
+from tnlib.compiler.passes import factorized
+from tnlib.runtime import compile_program
 
 F64 = {"dtype": torch.float64}
 
@@ -99,21 +99,23 @@ def test_every_way_to_contract_gives_the_dense_result(data):
         **F64,
     )
     x = torch.randn(3, m, requires_grad=True, **F64)
-    expected, ways = dense_head(head, x), factorized._ways
+    expected, candidates = dense_head(head, x), factorized._candidates
     wanted = torch.autograd.grad(expected.square().sum(), [x, head.weights_0])
     for number in range(5):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                factorized, "_ways", lambda *args, k=number: list(ways(*args))[: k + 1][-1:]
+                factorized,
+                "_candidates",
+                lambda *args, k=number: list(candidates(*args))[: k + 1][-1:],
             )
-            make_plan.cache_clear(), head.reset()
+            compile_program.cache_clear(), head.reset()
             output = head(x)
         assert_near(output, expected, 1e-7)
         for grad, reference in zip(
             torch.autograd.grad(output.square().sum(), [x, head.weights_0]), wanted, strict=True
         ):
             assert_near(grad, reference, 1e-6)
-    make_plan.cache_clear()
+    compile_program.cache_clear()
 
 
 def test_the_quickstart_forms_neither_large_array():

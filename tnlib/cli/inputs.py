@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tnlib import datasets
-from tnlib.planning.plan import readable_bytes
+from tnlib.sizes import readable_bytes
 from tnlib.training.tasks import TaskName
 
 MOST_BYTES = 16 * 10**9

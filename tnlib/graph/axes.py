@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from tnlib.compiler.ir import BatchDim
 from tnlib.errors import TraceError
-from tnlib.planning.program import Batch
 
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
@@ -34,7 +34,7 @@ class Axis:
             raise ValueError("the axis of a stack cannot be renamed")
         if is_batch(name) and not self.node[self.num].is_dangling():
             raise ValueError(f"{name!r} makes a batch axis, so disconnect {self.name!r} first")
-        if not is_batch(name) and isinstance(self.node.size(self.num), Batch):
+        if not is_batch(name) and isinstance(self.node.size(self.num), BatchDim):
             raise TraceError(f"a traced batch has any size, so it cannot become the axis {name!r}")
         stems = self.node._stems
         self.node._stems = (*stems[: self.num], name, *stems[self.num + 1 :])

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tnlib.compiler import ops
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import is_batch, numbered
 from tnlib.graph.edge import Edge, sizes_differ
 from tnlib.graph.node import Node
 from tnlib.graph.recorder import apply
-from tnlib.planning.program import Labels
 
 
 def check_nodes(*nodes: Any) -> None:
@@ -22,8 +22,7 @@ def check_nodes(*nodes: Any) -> None:
 class _Pattern(NamedTuple):
     """A contraction by labels. A place is the number of a node and of one of its axes."""
 
-    inputs: tuple[Labels, ...]
-    output: Labels
+    op: ops.Einsum
     matches: tuple[tuple[int, int, int, int], ...]  # Two places that must agree in size.
     origins: tuple[tuple[int, int], ...]  # For each axis of the result, the first with its label.
 
@@ -34,7 +33,9 @@ def _pattern(inputs: Sequence[Sequence[int]], output: Sequence[int]) -> _Pattern
     matches = [(*first[k], *place) for k, place in places if first.setdefault(k, place) != place]
     number = {label: i for i, label in enumerate(first)}
     *renumbered, result = [tuple(number[label] for label in labels) for labels in (*inputs, output)]
-    return _Pattern(tuple(renumbered), result, tuple(matches), tuple(first[k] for k in output))
+    return _Pattern(
+        ops.Einsum(tuple(renumbered), result), tuple(matches), tuple(first[k] for k in output)
+    )
 
 
 def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
@@ -46,7 +47,7 @@ def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
                 f"{nodes[i].name}[{nodes[i].axes_names[axis]}] has size {size}, "
                 f"but {nodes[j].name}[{nodes[j].axes_names[other]}] has size {other_size}"
             )
-    (value,) = apply("einsum", operands, pattern.inputs, pattern.output)
+    (value,) = apply(pattern.op, operands)
     stems = [nodes[i]._stems[axis] for i, axis in pattern.origins]
     ports = [nodes[i]._ports[axis] for i, axis in pattern.origins]
     return Node._result(name, nodes[0], value, stems, ports)

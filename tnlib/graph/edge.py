@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tnlib import graph
+from tnlib.compiler.ir import DynamicDim
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import Axis, is_batch
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import recorder, refuse_while_recording
-from tnlib.planning.program import Free
 
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
@@ -168,7 +168,7 @@ class Edge:
 
 def sizes_differ(a: int, b: int) -> bool:
     """Return whether two sizes are known to differ."""
-    return a != b and not isinstance(a, Free) and not isinstance(b, Free)
+    return a != b and not isinstance(a, DynamicDim) and not isinstance(b, DynamicDim)
 
 
 def connect(edge1: Edge, edge2: Edge) -> Edge:

@@ -1,17 +1,18 @@
 """Large arrays that are declared through their factors, and need never be formed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from tnlib.compiler import ops
+from tnlib.compiler.passes.strategies import BATCH_LABEL
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import is_batch
 from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import Value, apply
-from tnlib.planning import ways
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Block:
     nodes: Sequence[Node]
     edges: Sequence[Edge] | None = None
 
-    def _lowered(self, operands: dict[Node, int]) -> ways.Block:
+    def _lowered(self, operands: dict[Node, int]) -> ops.FactorBlock:
         fresh, inputs, dangling = count(), [], []
         ports = {port for node in self.nodes for port in node._ports}
         labels: dict[Port | None, int] = {}
         for node in self.nodes:
             for port, stem in zip(node._ports, node._stems, strict=True):
                 if is_batch(stem):
-                    labels[port] = ways.BATCH_LABEL
+                    labels[port] = BATCH_LABEL
                 elif port.partner in ports:
                     labels[port] = labels[port.partner] if port.partner in labels else next(fresh)
                 else:
@@ -46,7 +47,7 @@ class Block:
         if sorted(output) != sorted(dangling):
             raise ValueError(f"the edges must be the open edges of {self.nodes}, got {self.edges}")
         positions = tuple(operands.setdefault(node, len(operands)) for node in self.nodes)
-        return ways.Block(positions, tuple(inputs), tuple(output))
+        return ops.FactorBlock(positions, tuple(inputs), tuple(output))
 
     def numel(self) -> int:
         """Return the number of entries, without the batch."""
@@ -93,7 +94,7 @@ class Factorized:
         """Form the matrix."""
         operands: dict[Node, int] = {}
         blocks = tuple(block._lowered(operands) for block in self.blocks)
-        (value,) = apply("densify", [node._operand() for node in operands], self.n_rows, blocks)
+        (value,) = apply(ops.Densify(self.n_rows, blocks), [node._operand() for node in operands])
         return self._result(value, ("batch" if self.n_rows is None else "output", "feature"))
 
     def __matmul__(self, features: "Factorized") -> Node:
@@ -115,7 +116,23 @@ class Factorized:
         operands: dict[Node, int] = {}
         blocks = tuple(block._lowered(operands).operands for block in features.blocks)
         weights = tuple(block._lowered(operands) for block in self.blocks)
-        (value,) = apply(
-            "product", [node._operand() for node in operands], self.n_rows, weights, blocks
-        )
+        op = ops.FactorizedProduct(self.n_rows, weights, blocks)
+        (value,) = apply(op, [node._operand() for node in operands])
         return self._result(value, (nodes[0]._stems[0], "output"))
+
+    def through_layer_norm(self, linear: Callable[["Factorized"], Node]) -> Node:
+        """Apply a linear map to the layer norm of these features, without forming them.
+
+        Args:
+            linear: From features like these to a node with the axes ``(batch, output)``.
+        """
+        nodes: dict[Node, int] = {}
+        blocks = tuple(block._lowered(nodes).operands for block in self.blocks)
+        factors = [node._operand() for node in nodes]
+        longer = [
+            self._result(apply(ops.AppendOnes(), [it])[0], ("batch", "feature")) for it in factors
+        ]
+        outputs = linear(Factorized([Block([longer[i] for i in block]) for block in blocks]))
+        op = ops.LayerNorm(tuple(factor.shape[1] for factor in factors), blocks)
+        joined = apply(ops.Concatenate(1), factors) if len(factors) > 1 else factors
+        return self._result(apply(op, [outputs._operand(), *joined])[0], ("batch", "output"))

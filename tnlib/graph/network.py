@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tnlib.compiler.ir import BATCH
 from tnlib.graph import inputs, replay
 from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
@@ -14,8 +15,8 @@ from tnlib.graph.recorder import recording_lock
 from tnlib.graph.registry import NodeRegistry
 from tnlib.graph.storage import as_parameter
 from tnlib.modules import in_mode
-from tnlib.planning.plan import readable_bytes
-from tnlib.planning.program import BATCH
+from tnlib.runtime.explain import explain
+from tnlib.sizes import readable_bytes
 
 Network = TypeVar("Network", bound="TensorNetwork")
 
@@ -149,11 +150,16 @@ class TensorNetwork(NodeRegistry):
             batch_size: The batch for which to count.
             options: Passed to ``contract``.
         """
-        data = self._example()
+        return self._explain("contract", self._example(), batch_size, *args, **options)
+
+    def _explain(
+        self, method: str, data: Any, batch_size: int, *args: Any, **options: Any
+    ) -> "Explanation":
         tensors = [] if data is None else inputs.as_tensors(data)
-        call = replay.Call(self, tensors, isinstance(data, list), "contract", args, options)
+        call = replay.Call(self, tensors, isinstance(data, list), method, args, options)
         recording, operands = replay.recording_for(call)
-        return Explanation(recording.plan.explain(int(batch_size), operands[0].element_size()))
+        max_elements = self.memory_budget // operands[0].element_size()
+        return Explanation(explain(recording.executable, operands, int(batch_size), max_elements))
 
     def _over_budget(self, needed: str) -> str:
         return (

@@ -2,39 +2,44 @@
 
 from collections.abc import Sequence
 from numbers import Number
-from typing import Any
+from typing import get_args
 
 from torch import Tensor
 
+from tnlib.compiler import ops
+from tnlib.compiler.ir import Op
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import AxisLike, numbered
 from tnlib.graph.contraction import check_nodes
 from tnlib.graph.edge import sizes_differ
 from tnlib.graph.node import Node
 from tnlib.graph.ports import Port
-from tnlib.graph.recorder import apply
+from tnlib.graph.recorder import Value, apply, recorder
 
 Operand = Node | Tensor | complex
-_FUNCTIONS = ("sigmoid", "tanh", "relu", "exp", "log", "sqrt", "abs")
+_FUNCTIONS = get_args(ops.Function)
 
 
-def _entrywise(name: str, node: Node, kernel: str, operands: Sequence[Any], *settings: Any) -> Node:
-    return Node._result(name, node, apply(kernel, operands, *settings)[0], node._stems, node._ports)
+def _entrywise(name: str, node: Node, op: Op, *operands: Value) -> Node:
+    (value,) = apply(op, operands or [node._operand()])
+    return Node._result(name, node, value, node._stems, node._ports)
 
 
-def arithmetic(symbol: str, node: Node, other: Operand, reflected: bool = False) -> Node:
+def arithmetic(symbol: ops.Operator, node: Node, other: Operand, reflected: bool = False) -> Node:
     """Combine a node entry by entry with something that broadcasts to its shape."""
     check_nodes(node)
     name, own = {"+": "add", "-": "sub", "*": "mul", "/": "div"}[symbol], node._operand()
     if isinstance(other, Number):
-        return _entrywise(name, node, "with_number", [own], symbol, other, reflected)
+        return _entrywise(name, node, ops.WithNumber(symbol, other, reflected), own)  # type: ignore[arg-type]
     if not isinstance(other, Node | Tensor):
         raise TypeError(f"expected a Node, a tensor or a number, got {type(other).__name__}")
     value = other._operand() if isinstance(other, Node) else other
     sizes = zip(own.shape[::-1], value.shape[::-1], strict=False)
     if len(value.shape) > node.rank or any(b != 1 and sizes_differ(a, b) for a, b in sizes):
         raise ShapeError(f"shape {tuple(value.shape)} does not broadcast to {node}")
-    return _entrywise(name, node, "arithmetic", [value, own] if reflected else [own, value], symbol)
+    return _entrywise(
+        name, node, ops.Arithmetic(symbol), *([value, own] if reflected else [own, value])
+    )
 
 
 def add(node1: Node, node2: Operand) -> Node:
@@ -60,7 +65,7 @@ def div(node1: Node, node2: Operand) -> Node:
 def conj(node: Node) -> Node:
     """Return the complex conjugate."""
     check_nodes(node)
-    return _entrywise("conj", node, "conj", [node._operand()])
+    return _entrywise("conj", node, ops.Conj())
 
 
 def renormalize(
@@ -68,9 +73,7 @@ def renormalize(
 ) -> Node:
     """Divide by the ``p``-norm over ``axis`` (default: all axes). A zero norm counts as 1."""
     check_nodes(node)
-    return _entrywise(
-        "renormalize", node, "renormalize", [node._operand()], p, node._positions(axis)
-    )
+    return _entrywise("renormalize", node, ops.Renormalize(p, node._positions(axis)))
 
 
 def log_abs(node: Node) -> Node:
@@ -79,7 +82,7 @@ def log_abs(node: Node) -> Node:
     In a traced contraction it is right even where the value itself would overflow.
     """
     check_nodes(node)
-    return _entrywise("log_abs", node, "log_abs", [node._operand()], ())
+    return _entrywise("log_abs", node, ops.LogAbs())
 
 
 def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
@@ -88,7 +91,9 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     order, labels = node._positions(axes), tuple(range(node.rank))
     if tuple(sorted(order)) != labels:
         raise ValueError(f"expected each of the axes {node.axes_names} once, got {axes}")
-    (value,) = apply("einsum", [node._operand()], (labels,), order)
+    (value,) = apply(
+        ops.Einsum((labels,), order) if recorder() else ops.Permute(order), [node._operand()]
+    )
     stems, ports = [node._stems[i] for i in order], [node._ports[i] for i in order]
     result = Node._result("permute", node, value, stems, ports)
     names = numbered(node._stems)
@@ -97,12 +102,12 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     return result
 
 
-def entrywise(node: Node, function: str) -> Node:
+def entrywise(node: Node, function: ops.Function) -> Node:
     """Apply ``"sigmoid"``, ``"tanh"``, ``"relu"``, ``"exp"``, ``"log"``, ``"sqrt"`` or ``"abs"``."""
     check_nodes(node)
     if function not in _FUNCTIONS:
         raise ValueError(f"function must be one of {_FUNCTIONS}, got {function!r}")
-    return _entrywise(function, node, "entrywise", [node._operand()], function)
+    return _entrywise(function, node, ops.Entrywise(function))
 
 
 def narrow(node: Node, axis: AxisLike, start: int, length: int) -> Node:
@@ -111,6 +116,6 @@ def narrow(node: Node, axis: AxisLike, start: int, length: int) -> Node:
     num = node.get_axis_num(axis)
     if not 0 <= start < start + length <= node.size(num):
         raise ShapeError(f"{length} entries from {start} on do not fit axis {axis!r} of {node}")
-    (value,) = apply("narrow", [node._operand()], num, start, length)
+    (value,) = apply(ops.Slice(num, start, length), [node._operand()])
     ports = [Port() if i == num else port for i, port in enumerate(node._ports)]
     return Node._result("narrow", node, value, node._stems, ports)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tnlib import graph
+from tnlib.compiler.ops import Operator
 from tnlib.graph.axes import AxisLike
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 Axes = AxisLike | Sequence[AxisLike] | None
 
 
-def _arithmetic(symbol: str, reflected: bool = False) -> Any:
+def _arithmetic(symbol: Operator, reflected: bool = False) -> Any:
     def method(self: "Node", other: "Node | Tensor | complex") -> "Node":
         return graph.operations.arithmetic(symbol, self, other, reflected)
 

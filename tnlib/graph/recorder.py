@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tnlib import runtime
+from tnlib.compiler import ops
+from tnlib.compiler.builder import Builder
+from tnlib.compiler.ir import BATCH, Op, Shape
 from tnlib.errors import TraceError
 from tnlib.graph.axes import STACK, is_batch
 from tnlib.graph.ports import Port
 from tnlib.graph.storage import Storage
-from tnlib.planning.builder import Builder
-from tnlib.planning.plan import Plan, make_plan
-from tnlib.planning.program import BATCH, Shape
 
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
@@ -120,9 +120,9 @@ class Recorder(TorchFunctionMode):
             tensor = getattr(network, storage.key)
             if storage.piece:
                 flat = self.add_input(source, tuple(tensor.shape), tensor)
-                cut = partial(self.emit, "cut", [flat])
+                cut = partial(self.emit, operands=[flat])
                 pieces = network._pieces(
-                    storage.key, cut, lambda run, axis: self.emit("unbind", [run], axis)
+                    storage.key, cut, lambda run, axis: self.emit(ops.Unbind(axis), [run])
                 )
                 self._stored.update(zip(network._shards[storage.key], pieces, strict=True))
             else:
@@ -154,10 +154,10 @@ class Recorder(TorchFunctionMode):
                 "compute it in every call"
             )
 
-    def emit(self, kernel: str, operands: Sequence[Value], *settings: Any) -> list[Symbol]:
+    def emit(self, op: Op, operands: Sequence[Value]) -> list[Symbol]:
         symbols = [self.given(it) if isinstance(it, Tensor) else it for it in operands]
         self.check(symbols)
-        writes = self.builder.emit(kernel, [symbol.value for symbol in symbols], *settings)
+        writes = self.builder.emit(op, *[symbol.value for symbol in symbols])
         return [Symbol(value, self.builder.shapes[value], *symbols[0][2:]) for value in writes]
 
 
@@ -180,20 +180,7 @@ def refuse_while_recording(action: str) -> None:
         )
 
 
-def apply(kernel: str, operands: Sequence[Any], *settings: Any) -> Sequence[Value]:
-    """Run one step, or record it, and return its results."""
+def apply(op: Op, operands: Sequence[Any]) -> Sequence[Value]:
+    """Run one operation, or record it, and return its results."""
     active = _active.get()
-    if active is not None:
-        return active.emit(kernel, operands, *settings)
-    if kernel not in runtime.KERNELS or (kernel == "einsum" and len(operands) > 2):
-        plan = _plan_for(kernel, settings, tuple([tensor.shape for tensor in operands]))
-        return [runtime.run(plan, operands)]
-    results = runtime.KERNELS[kernel](*settings, *operands)
-    return [results] if isinstance(results, Tensor) else results
-
-
-@lru_cache(maxsize=256)
-def _plan_for(kernel: str, settings: tuple[Any, ...], shapes: tuple[Shape, ...]) -> Plan:
-    builder = Builder()
-    inputs = [builder.add_input(tuple(shape)) for shape in shapes]
-    return make_plan(builder.finish(builder.one(kernel, inputs, *settings)))
+    return runtime.apply(op, operands) if active is None else active.emit(op, operands)

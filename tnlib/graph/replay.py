@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tnlib import runtime
+from tnlib.compiler import ops
+from tnlib.compiler.ir import BatchDim
 from tnlib.graph import guards, inputs
 from tnlib.graph.axes import Axis
 from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
 from tnlib.graph.recorder import Recorder, Source, Symbol, free_batch, recording_lock
 from tnlib.graph.registry import NodeRegistry
-from tnlib.planning.plan import Plan, make_plan, readable_bytes
-from tnlib.planning.program import Batch
+from tnlib.sizes import readable_bytes
 
 if TYPE_CHECKING:
     from tnlib.graph.network import TensorNetwork
@@ -31,7 +32,7 @@ class Recording(NamedTuple):
     """A plan, and where its inputs come from.
 
     Attributes:
-        plan: The steps.
+        executable: The compiled steps.
         sources: The place of each input.
         strays: Tensors and networks that ``contract()`` found elsewhere. They may differ on the
             next call, so a recording that has any is used only once.
@@ -39,7 +40,7 @@ class Recording(NamedTuple):
         arguments: The objects whose ids are in the key. While they live, no others get those ids.
     """
 
-    plan: Plan
+    executable: runtime.Executable
     sources: tuple[Source, ...]
     strays: tuple[Any, ...]
     guards: tuple[guards.Guard, ...]
@@ -105,7 +106,7 @@ def _record(call: Call, key: Any, holders: list[Any], others: list[Any]) -> Reco
             output: Any = result._operand()
             active.check([output])
         recording = Recording(
-            make_plan(active.builder.finish(output.value)),
+            runtime.compile_program(active.builder.finish(output.value)),
             tuple(active.sources),
             tuple(active.holders[len(holders) :]),
             (*readable.guards, *[guards.Guard(guards.tied, network, *it) for it in active.tied]),
@@ -126,7 +127,7 @@ def _bind_data(active: Recorder, call: Call) -> None:
     for i, (node, tensor) in enumerate(zip(nodes, call.tensors, strict=False)):
         names = node._stems if axis is None else (*node._stems[:axis], "", *node._stems[axis:])
         symbols.append(active.add_input(Source(1 + i), free_batch(tensor.shape, names), tensor))
-    symbols = symbols if axis is None else active.emit("unbind", symbols, axis)
+    symbols = symbols if axis is None else active.emit(ops.Unbind(axis), symbols)
     active.data.update(zip(nodes, symbols, strict=True))
 
 
@@ -155,24 +156,24 @@ def recording_for(call: Call) -> tuple[Recording, list[Tensor]]:
 def run(call: Call) -> Tensor:
     """Run a call. A batch whose temporaries would exceed the memory budget runs in parts."""
     recording, operands = recording_for(call)
-    plan = recording.plan
-    room = call.network.memory_budget // operands[0].element_size()
+    executable, plan = recording.executable, recording.executable.plan
+    max_elements = call.network.memory_budget // operands[0].element_size()
     n_data, sizes = len(call.tensors), zip(operands[0].shape, plan.program.shapes[0], strict=True)
-    batch = math.prod([size for size, planned in sizes if isinstance(planned, Batch)])
-    if max(plan.largest_fixed, plan.largest_per_sample * batch) <= room:
-        return runtime.run(plan, operands, room)
+    batch = math.prod([size for size, planned in sizes if isinstance(planned, BatchDim)])
+    if max(plan.largest_fixed, plan.largest_per_sample * batch) <= max_elements:
+        return runtime.run(executable, operands, max_elements)
 
     n_rows = len(operands[0])
     per_row = plan.largest_per_sample * batch // max(n_rows, 1)
-    if max(plan.largest_fixed, per_row) > room or not _divisible(plan, n_data):
-        needed = max(plan.largest_fixed, per_row if per_row > room else per_row * n_rows)
+    if max(plan.largest_fixed, per_row) > max_elements or not plan.is_separable(n_data):
+        needed = max(plan.largest_fixed, per_row if per_row > max_elements else per_row * n_rows)
         raise MemoryError(
             call.network._over_budget(readable_bytes(needed * operands[0].element_size()))
         )
     return in_parts(
-        lambda *tensors: runtime.run(plan, tensors, room),
+        lambda *tensors: runtime.run(executable, tensors, max_elements),
         operands[:n_data],
-        room // per_row,
+        max_elements // per_row,
         *operands[n_data:],
     )
 
@@ -185,20 +186,3 @@ def in_parts(
         function = partial(checkpoint, function, use_reentrant=False)
     parts = zip(*[tensor.split(n_rows) for tensor in data], strict=True)
     return torch.cat([function(*part, *rest) for part in parts])
-
-
-def _divisible(plan: Plan, n_data: int) -> bool:
-    """Return whether each row of the result depends on that row of the data alone."""
-    program = plan.program
-    for step in program.steps:
-        shape = program.shapes[step.reads[0]] if step.reads else ()
-        if step.kernel == "split" or (
-            step.kernel == "renormalize"
-            and any(isinstance(shape[i], Batch) for i in step.settings[1])
-        ):
-            return False
-    patterns = [
-        [axis for axis, size in enumerate(program.shapes[value]) if isinstance(size, Batch)]
-        for value in (program.output, *program.inputs)
-    ]
-    return n_data > 0 and patterns == [[0]] * (1 + n_data) + [[]] * (len(patterns) - 1 - n_data)

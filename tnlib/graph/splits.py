@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tnlib.compiler import ops
 from tnlib.graph.axes import AxisLike, is_batch
 from tnlib.graph.contraction import check_nodes, contract, ends_of
 from tnlib.graph.edge import Edge
@@ -20,8 +21,8 @@ def split(
     node: Node,
     node1_axes: Sequence[AxisLike],
     node2_axes: Sequence[AxisLike],
-    mode: str = "svd",
-    side: str = "left",
+    mode: ops.SplitMode = "svd",
+    side: ops.Side = "left",
     rank: int | None = None,
     cum_percentage: float | None = None,
     cutoff: float | None = None,
@@ -53,16 +54,10 @@ def split(
             f"list every axis of {node} but batch axes, got {node1_axes}, {node2_axes}"
         )
     order = [*batch, *left, *right]
+    op = ops.Split(len(batch), len(left), mode, side, rank, cum_percentage, cutoff)
     a, b = apply(
-        "split",
-        [(node if order == list(range(node.rank)) else permute(node, order))._operand()],
-        len(batch),
-        len(left),
-        mode,
-        side,
-        rule,
+        op, [(node if order == list(range(node.rank)) else permute(node, order))._operand()]
     )
-
     axes = [(node._stems[axis], node._ports[axis]) for axis in order]
     shared, cut, ends = axes[: len(batch)], len(batch) + len(left), (Port(), Port())
     ends[0].join(ends[1])
@@ -71,7 +66,7 @@ def split(
     return Node._result("split", node, a, *first), Node._result("split", node, b, *second)
 
 
-def _refactor(edge: Edge, mode: str, *options: Any) -> Pair:
+def _refactor(edge: Edge, mode: ops.SplitMode, *options: Any) -> Pair:
     """Contract a bond and split it again, restoring each node's axes."""
     nodes, merged = ends_of(edge), contract(edge)
     if nodes[0] is nodes[1]:
@@ -103,7 +98,7 @@ def _refactor(edge: Edge, mode: str, *options: Any) -> Pair:
 
 def svd(
     edge: Edge,
-    side: str = "left",
+    side: ops.Side = "left",
     rank: int | None = None,
     cum_percentage: float | None = None,
     cutoff: float | None = None,
@@ -114,7 +109,7 @@ def svd(
 
 def svdr(
     edge: Edge,
-    side: str = "left",
+    side: ops.Side = "left",
     rank: int | None = None,
     cum_percentage: float | None = None,
     cutoff: float | None = None,

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from itertools import count
 
+from tnlib.compiler import ops
+from tnlib.compiler.ir import DynamicDim
 from tnlib.graph.axes import STACK, is_batch
 from tnlib.graph.contraction import check_nodes, einsum
 from tnlib.graph.node import Node
 from tnlib.graph.operations import permute
 from tnlib.graph.ports import Port
 from tnlib.graph.recorder import apply
-from tnlib.planning.program import Free
 
 
 class StackNode(Node):
@@ -28,7 +29,7 @@ class StackNode(Node):
         ports = zip(*[node._ports for node in nodes], strict=True)
         sizes = zip(*[operand.shape for operand in operands], strict=True)
         members = [tuple(zip(*axis, strict=True)) for axis in zip(ports, sizes, strict=True)]
-        (value,) = apply("stack", operands)
+        (value,) = apply(ops.Stack(), operands)
         result = Node._result(name or STACK, first, value, (STACK, *first._stems), ())
         self.__dict__.update(result.__dict__)
         self._own([Port(), *map(Port, members)])
@@ -61,14 +62,12 @@ def unbind(node: Node) -> list[Node]:
     if node._stems[0] != STACK:
         node = permute(node, sorted(node.axes_names, key=lambda name: name != STACK))
     stems, ports, results = node._stems[1:], node._ports[1:], []
-    for i, value in enumerate(apply("unbind", [node._operand()], 0)):
+    for i, value in enumerate(apply(ops.Unbind(0), [node._operand()])):
         own = [port.members[i] if port.members else (port, None) for port in ports]
-        sizes = tuple(
-            None if size in (None, full) or is_batch(stem) or isinstance(size, Free) else size
-            for (_, size), full, stem in zip(own, value.shape, stems, strict=True)
-        )
-        cropped = apply("crop", [value], sizes)[0] if any(sizes) else value
-        results.append(Node._result("unbind", node, cropped, stems, [port for port, _ in own]))
+        for axis, ((_, size), full, stem) in enumerate(zip(own, value.shape, stems, strict=True)):
+            if not (size in (None, full) or is_batch(stem) or isinstance(size, DynamicDim)):
+                (value,) = apply(ops.Slice(axis, full - size, size), [value])  # type: ignore[operator,arg-type]
+        results.append(Node._result("unbind", node, value, stems, [port for port, _ in own]))
     return results
 
 

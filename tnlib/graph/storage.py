@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.kernels.dense import cut
+from tnlib.compiler import ops
+from tnlib.kernels.dense import unpack
 
 # Optimizers work tensor by tensor. At this size their temporaries stay in cache and off mmap,
 # which makes Adam four times as fast on large models as one flat tensor would.
@@ -103,7 +104,7 @@ class TensorStore(nn.Module):
         for storage in storages:
             if storage.piece and storage not in pieces:
                 views = self._pieces(
-                    storage.key, partial(cut, flat=getattr(self, storage.key)), torch.unbind
+                    storage.key, partial(unpack, flat=getattr(self, storage.key)), torch.unbind
                 )
                 pieces.update(zip(self._shards[storage.key], views, strict=True))
             tensors.append(pieces[storage] if storage.piece else self._read(storage))
@@ -118,7 +119,7 @@ class TensorStore(nn.Module):
             (len(list(run)), shape)
             for shape, run in groupby(map(self._shape_of, self._shards[key]))
         ]
-        parts = cut(tuple(shape if count == 1 else (count, *shape) for count, shape in runs))
+        parts = cut(ops.Unpack(tuple(shape if n == 1 else (n, *shape) for n, shape in runs)))
         return [
             piece
             for part, (count, _) in zip(parts, runs, strict=True)

@@ -36,11 +36,11 @@ class _Entries:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
 
-    def _path(self, key: tuple[Any, ...]) -> Path:
+    def _path(self, key: tuple[object, ...]) -> Path:
         variant = hashlib.sha256(repr(key[:2]).encode()).hexdigest()[:16]
         return self.folder / f"{self.name}.{sys.implementation.cache_tag}.{variant}.nbc"
 
-    def load(self, key: tuple[Any, ...]) -> Any:
+    def load(self, key: tuple[object, ...]) -> object:
         try:
             content = self._path(key).read_bytes()
         except OSError:
@@ -48,7 +48,7 @@ class _Entries:
         seal, payload = content[:32], content[32:]
         return pickle.loads(payload) if seal == _seal(payload) else None
 
-    def save(self, key: tuple[Any, ...], code: Any) -> None:
+    def save(self, key: tuple[object, ...], code: object) -> None:
         path, payload = self._path(key), serialize.dumps(code)
         draft = path.with_suffix(f".{secrets.token_hex(4)}.tmp")
         try:
@@ -59,20 +59,20 @@ class _Entries:
 
 
 class _Cache(caching.FunctionCache):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function)
         name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._cache_file = _Entries(Path(self.cache_path), name)
 
-    def save_overload(self, signature: Any, code: Any) -> None:
+    def save_overload(self, signature: object, code: object) -> None:
         with suppress(OSError):  # A full disk only costs the next process a compilation.
             super().save_overload(signature, code)
 
 
-def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+def cached_jit(**options: object) -> Callable[[Callable[..., object]], Any]:
     """Return a decorator that compiles a kernel, and keeps it on disk if anywhere is writable."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., object]) -> Any:
         settings = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
         kernel = numba.njit(**settings)(function)
         with suppress(RuntimeError):

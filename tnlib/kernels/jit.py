@@ -6,23 +6,26 @@ from collections.abc import Sequence
 from ctypes import addressof, c_char
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from types import ModuleType
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
-from tnlib.kernels.simd import VECTOR_BYTES
+from tnlib.kernels.simd import VECTOR_BYTES, Code, Intrinsic, typed
 
-WORK_PER_THREAD = 400_000  # Multiply-adds below which waking a thread costs more than it saves.
+Tables = tuple[np.ndarray | tuple[int, ...], ...]  # The integer arguments of a kernel.
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Some of Numba's thread pools abort on concurrent launches, and others after a fork.
 _pool = threading.Lock()
 _importing_process = os.getpid()
-_addresses: dict[tuple[Any, Any], int] = {}
+_addresses: dict[tuple[Dispatcher, np.dtype], int] = {}
 
 
 def n_threads() -> int:
@@ -63,27 +66,25 @@ def places(tensors: Sequence[torch.Tensor]) -> np.ndarray:
 
 
 @intrinsic
-def call_compiled(_: Any, address: Any, arguments: Any) -> Any:
+def call_compiled(_: object, address: types.Integer, arguments: types.Tuple) -> Intrinsic:
     """Call a compiled function by its address.
 
     Calling it by name from a parallel loop would optimize it three times more, and double the
     time to compile.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        convention, kinds = context.call_conv, list(arguments)
-        pointer = convention.get_function_type(numba.none, kinds).as_pointer()
-        function, unpacked = builder.inttoptr(values[0], pointer), values[1]
-        status, _ = convention.call_function(
-            builder, function, numba.none, kinds, cgutils.unpack_tuple(builder, unpacked)
-        )
+    def write(code: Code, address: ir.Value, packed: ir.Value) -> None:
+        builder, convention, kinds = code.builder, code.context.call_conv, list(arguments)
+        pointer = convention.get_function_type(types.none, kinds).as_pointer()
+        function, values = builder.inttoptr(address, pointer), cgutils.unpack_tuple(builder, packed)
+        status, _ = convention.call_function(builder, function, types.none, kinds, values)
         with builder.if_then(status.is_error):
             convention.return_status_propagate(builder, status)
 
-    return numba.void(numba.intp, arguments), generate
+    return typed(types.void(types.intp, arguments), write)
 
 
-def _address(kernel: Any, dtype: Any, args: tuple[Any, ...]) -> int:
+def _address(kernel: Dispatcher, dtype: np.dtype, args: tuple[object, ...]) -> int:
     if (kernel, dtype) not in _addresses:
         kinds = tuple(map(numba.typeof, (0, *args)))
         kernel.compile(kinds)
@@ -102,7 +103,12 @@ def _start_pool() -> None:
 
 
 def launch(
-    module: Any, tables: Any, arrays: tuple[np.ndarray, ...], *, n_tasks: int, scratch: int
+    module: ModuleType,
+    tables: Tables,
+    arrays: tuple[np.ndarray, ...],
+    *,
+    n_tasks: int,
+    scratch: int,
 ) -> None:
     """Run ``module.run_task(task, tables, (*arrays, scratch))`` for each task.
 

@@ -16,7 +16,8 @@ from tnlib.kernels.simd import (
     vector_length,
 )
 
-Array = Any
+Array = Any  # A NumPy array inside Numba, whose rules for it are not mypy's.
+Arrays = tuple[Array, ...]
 Matrix = tuple[Array, int, int]
 
 CHUNK = 128  # Samples handled together: enough to reuse each weight, few enough to stay in cache.
@@ -101,7 +102,8 @@ def transpose(m: int, n: int, source: Matrix, target: Matrix) -> None:
     whole_m, whole_n = m - m % side, n - n % side
     for i in range(0, whole_m, side):
         for j in range(0, whole_n, side):
-            transpose_tile(a, a_at + i * a_step + j, a_step, b, b_at + j * b_step + i, b_step)
+            corner = (a, a_at + i * a_step + j, a_step)
+            transpose_tile(corner, (b, b_at + j * b_step + i, b_step))
     for i in range(0 if whole_n < n else whole_m, m):
         j = whole_n if i < whole_m else 0
         while j < n:

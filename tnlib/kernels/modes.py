@@ -2,11 +2,11 @@
 
 import math
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -62,11 +62,11 @@ class _Peak(torch.autograd.Function):
         return tensor.amax() if tensor.numel() else torch.tensor(-math.inf, device="cpu")
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: object, output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
 
     @staticmethod
-    def vmap(info: Any, axes: Any, tensor: Tensor) -> tuple[Tensor, None]:
+    def vmap(info: object, axes: object, tensor: Tensor) -> tuple[Tensor, None]:
         return _Peak.apply(tensor), None
 
 
@@ -75,7 +75,7 @@ def peak(tensor: Tensor) -> float:
     return float((_Peak.apply if transforming() else _Peak.forward)(tensor))
 
 
-def as_in_eager_code() -> AbstractContextManager[Any]:
+def as_in_eager_code() -> AbstractContextManager[None]:
     """Inside a custom operator, switch autograd and lazy conjugation on again."""
     return torch._C._ForceDispatchKeyGuard(*_EAGER)
 

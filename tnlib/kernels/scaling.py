@@ -5,14 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-Axes = tuple[int, ...]
+from tnlib.compiler import ops
+from tnlib.compiler.ir import Axes
+from tnlib.kernels import implements
 
 
 def _exponent_limit(dtype: torch.dtype) -> int:
     return 1022 if dtype == torch.float64 else 126
 
 
-def normalize(axes: Axes, tensor: Tensor) -> tuple[Tensor, Tensor]:
+def split_exponent(axes: Axes, tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Split off a power of two, so that the largest entry over ``axes`` lies in about [1, 2).
 
     The exponent lacks ``axes``. It cancels in the product, so it needs no gradient.
@@ -24,6 +26,9 @@ def normalize(axes: Axes, tensor: Tensor) -> tuple[Tensor, Tensor]:
     # Apple's back end has no frexp. log2(0) is -inf, and zeros keep the exponent 0.
     exponent = size.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-limit, limit)
     return (tensor * (-exponent).exp2()).to(tensor.dtype), exponent.squeeze(axes)
+
+
+implements(ops.SplitExponent)(lambda op, tensor: split_exponent(op.axes, tensor))
 
 
 def _total(placements: tuple[Axes, ...], exponents: tuple[Tensor, ...], rank: int) -> Tensor:
@@ -39,22 +44,22 @@ def _total(placements: tuple[Axes, ...], exponents: tuple[Tensor, ...], rank: in
     return sum(parts[1:], parts[0])
 
 
-def half_power(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
+def half_power(op: ops.TakesExponents, mantissa: Tensor, *exponents: Tensor) -> Tensor:
     """Return the root of ``2**sum(exponents)``, which can be out of range while a result is not."""
-    exponent = _total(placements, exponents, mantissa.ndim)
+    exponent = _total(op.placements, exponents, mantissa.ndim)
     limit = _exponent_limit(exponent.dtype)
     return (exponent * 0.5).clamp(-limit, limit).exp2()
 
 
-def rescale(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
-    """Return ``mantissa * 2**sum(exponents)``."""
-    half = half_power(placements, mantissa, *exponents)
+@implements(ops.ApplyExponents)
+def apply_exponents(op: ops.TakesExponents, mantissa: Tensor, *exponents: Tensor) -> Tensor:
+    half = half_power(op, mantissa, *exponents)
     return (mantissa * half * half).to(mantissa.dtype)
 
 
-def log_abs(placements: tuple[Axes, ...], mantissa: Tensor, *exponents: Tensor) -> Tensor:
-    """Return ``log(abs(mantissa * 2**sum(exponents)))``."""
+@implements(ops.LogAbs)
+def _log_abs(op: ops.TakesExponents, mantissa: Tensor, *exponents: Tensor) -> Tensor:
     log = mantissa.abs().log()
     if not exponents:
         return log
-    return (log + _total(placements, exponents, log.ndim) * math.log(2)).to(log.dtype)
+    return (log + _total(op.placements, exponents, log.ndim) * math.log(2)).to(log.dtype)

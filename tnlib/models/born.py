@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tnlib.errors import ShapeError
 from tnlib.graph import Node
+from tnlib.graph.network import Explanation
 from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_inspect
 from tnlib.linalg.chains import exact
@@ -122,6 +123,11 @@ class BornMachine(MPS):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return 2 * (super().forward(x) - self.norm(log_scale=True))
+
+    def explain(self, *, batch_size: int = 64) -> Explanation:  # type: ignore[override]
+        """Describe both plans of a call: that of the amplitudes, and that of the norm."""
+        norm = self._explain("_overlap", None, batch_size, None, "log")
+        return Explanation(f"amplitudes\n{super().explain(batch_size=batch_size)}\n\nnorm\n{norm}")
 
     def log_prob(self, x: Tensor) -> Tensor:
         """Return the exact log-probability of each sample in ``(batch, n_features)``, in nats."""

@@ -10,9 +10,7 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
 from tnlib.graph.replay import in_parts
-from tnlib.kernels import layer_norm
 from tnlib.modules import n_parameters
-from tnlib.planning.plan import readable_bytes
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
 from tnlib.rpn.parts import Part
@@ -20,7 +18,7 @@ from tnlib.rpn.processing import Processing, Steps
 from tnlib.rpn.reconciliations.base import Factor, Reconciliation, initial_values
 from tnlib.rpn.reconciliations.basic import IdentityReconciliation
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
-from tnlib.sizes import positive
+from tnlib.sizes import positive, readable_bytes
 
 _MOST_CHANNELS = 1024
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
@@ -175,6 +173,11 @@ class RPNHead(TensorNetwork):
         """Return the mean over the channels of the weight times the features."""
         data = list(self._data_nodes.values())
         features = Factorized([Block([data[i] for i in block]) for block in self._features.blocks])
+        return (
+            features.through_layer_norm(self._times) if self._normalizes else self._times(features)
+        )
+
+    def _times(self, features: Factorized) -> Node:
         first, *others = [self.weight(channel) @ features for channel in range(self.channels)]
         return sum(others, first) / self.channels if others else first
 
@@ -185,9 +188,7 @@ class RPNHead(TensorNetwork):
         expansion = self.expansion
         if not self._normalizes:
             return self._replay("contract", expansion.finished_factors(x))
-        factors = expansion.factors(expansion.preprocess.applied(x))
-        outputs = self._replay("contract", [layer_norm.with_ones(factor) for factor in factors])
-        return layer_norm.normalized(self._features, outputs, factors)
+        return self._replay("contract", expansion.factors(expansion.preprocess.applied(x)))
 
     def _product_within_budget(self, x: Tensor) -> Tensor:
         per_sample = max(self._features.sizes) * x.element_size()

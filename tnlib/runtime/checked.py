@@ -8,15 +8,13 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlib.kernels import magnitudes
 from tnlib.kernels.modes import can_read, is_capturing, peak
-from tnlib.planning.plan import Plan, unfused
-from tnlib.runtime.steps import run_steps
+from tnlib.runtime.executable import Executable
 from tnlib.runtime.wide import run_wide
 
 _HALVES = (torch.float16, torch.complex32)  # Hardly a product fits their range.
@@ -26,15 +24,26 @@ _OUT_OF_RANGE = (
 )
 
 
-def run_checked(plan: Plan, operands: Sequence[Tensor], room: int) -> Tensor:
-    """Return a result that is right, with its gradient, wherever its dtype can hold it."""
+def in_working_precision(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the operands in one precision. That of a number without axes does not count."""
     dtypes = {operand.dtype for operand in operands if operand.ndim}
-    if len(dtypes) > 1 or not dtypes.isdisjoint(_HALVES):
-        dtype = reduce(torch.promote_types, dtypes)
-        real = torch.float32 if dtype in _HALVES else dtype.to_real()
-        if any(it.to_real() != real for it in dtypes):
-            return _like(run_checked(plan, _promoted(operands, real), room // 2), dtype)
-    result, in_range = _attempt(plan, operands, room)
+    if len(dtypes) < 2 and dtypes.isdisjoint(_HALVES):
+        return operands
+    dtype = reduce(torch.promote_types, dtypes)
+    return _promoted(operands, torch.float32 if dtype in _HALVES else dtype.to_real())
+
+
+def run_checked(executable: Executable, given: Sequence[Tensor], max_elements: int) -> Tensor:
+    """Return a result that is right, with its gradient, wherever its dtype can hold it."""
+    operands = in_working_precision(given)
+    result = _in_range(executable, operands, max_elements)
+    if operands is given:
+        return result
+    return _like(result, reduce(torch.promote_types, {it.dtype for it in given if it.ndim}))
+
+
+def _in_range(executable: Executable, operands: Sequence[Tensor], max_elements: int) -> Tensor:
+    result, in_range = _attempt(executable, operands, max_elements)
     if in_range is True:
         return result
     if not can_read(result):
@@ -47,14 +56,16 @@ def run_checked(plan: Plan, operands: Sequence[Tensor], room: int) -> Tensor:
         [it.cpu() if device.type == "mps" else it for it in operands], torch.float64
     )
     if dtype.to_real() != torch.float64:
-        result, in_range = _attempt(plan, operands, room)
+        result, in_range = _attempt(executable, operands, max_elements)
         if _holds(in_range):
             return _like(result, dtype).to(device)
-    return _like(run_wide(unfused(plan), operands), dtype).to(device)
+    return _like(run_wide(executable.recorded, operands), dtype).to(device)
 
 
-def _attempt(plan: Plan, operands: Sequence[Tensor], room: int) -> tuple[Tensor, Any]:
-    result, reports = run_steps(plan, operands, room)
+def _attempt(
+    executable: Executable, operands: Sequence[Tensor], max_elements: int
+) -> tuple[Tensor, Tensor | bool]:
+    result, reports = executable.run(operands, max_elements)
     if not reports:
         return result, True
     verdicts = [report.in_range for report in reports]
@@ -63,12 +74,13 @@ def _attempt(plan: Plan, operands: Sequence[Tensor], room: int) -> tuple[Tensor,
     return result, reduce(and_, verdicts)
 
 
-def _holds(in_range: Any) -> bool:
+def _holds(in_range: Tensor | bool) -> bool:
     return bool(peak(~in_range) == 0) if isinstance(in_range, Tensor) else bool(in_range)
 
 
-def _guarded(result: Tensor, in_range: Any) -> Tensor:
+def _guarded(result: Tensor, in_range: Tensor | bool) -> Tensor:
     """Make a graph fail where it would be wrong. An assertion would take a GPU's context along."""
+    in_range = torch.as_tensor(in_range, device=result.device)
     if is_capturing(result):
         return result.masked_fill(~in_range, math.nan)
     torch._assert_async(in_range | result.isnan().any(), _OUT_OF_RANGE)

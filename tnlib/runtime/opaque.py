@@ -12,39 +12,42 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.modes import as_in_eager_code
-from tnlib.planning.plan import PLANS, Plan
 from tnlib.runtime.checked import run_checked
+from tnlib.runtime.executable import BY_KEY, Executable
 
 
-def run_opaque(plan: Plan, operands: Sequence[Tensor], room: int) -> Tensor:
-    """Run a plan whose ``signature`` is known."""
-    assert plan.signature is not None
-    sizes, complex_inputs = plan.signature
+def run_opaque(executable: Executable, operands: Sequence[Tensor], max_elements: int) -> Tensor:
+    """Run a program whose ``result_sizes`` are known."""
+    sizes, complex_inputs = executable.result_sizes or (), executable.complex_inputs
     shape = [size if isinstance(size, int) else operands[size[0]].shape[size[1]] for size in sizes]
     dtype = reduce(torch.promote_types, [operand.dtype for operand in operands])
     if dtype.is_complex and not any([operands[i].is_complex() for i in complex_inputs]):  # noqa: C419
         dtype = torch.float64 if dtype == torch.complex128 else torch.float32
-    return _forward(plan.key, room, list(operands), shape, dtype)
+    return _forward(executable.key, max_elements, list(operands), shape, dtype)
 
 
 @torch.library.custom_op("tnlib::plan", mutates_args=())
 def _forward(
-    key: int, room: int, operands: list[Tensor], shape: Sequence[int], dtype: torch.dtype
+    key: int, max_elements: int, operands: list[Tensor], shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     with as_in_eager_code(), torch.no_grad():
         return (
-            operands[0].new_empty(shape, dtype=dtype).copy_(run_checked(PLANS[key], operands, room))
+            operands[0]
+            .new_empty(shape, dtype=dtype)
+            .copy_(run_checked(BY_KEY[key], operands, max_elements))
         )
 
 
 @_forward.register_fake
-def _(key: int, room: int, operands: list[Tensor], shape: Sequence[int], dtype: Any) -> Tensor:
+def _(
+    key: int, max_elements: int, operands: list[Tensor], shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
     return operands[0].new_empty(shape, dtype=dtype)
 
 
 @torch.library.custom_op("tnlib::plan_backward", mutates_args=())
 def _backward(
-    key: int, room: int, operands: list[Tensor], needs: Sequence[bool], grad: Tensor
+    key: int, max_elements: int, operands: list[Tensor], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor]:
     with as_in_eager_code(), torch.enable_grad():
         leaves = [
@@ -52,7 +55,7 @@ def _backward(
         ]
         wanted, result = (
             [it for it in leaves if it.requires_grad],
-            run_checked(PLANS[key], leaves, room),
+            run_checked(BY_KEY[key], leaves, max_elements),
         )
         grads = torch.autograd.grad(result, wanted, grad.to(result.dtype), materialize_grads=True)
         return [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
@@ -60,20 +63,22 @@ def _backward(
 
 @_backward.register_fake
 def _(
-    key: int, room: int, operands: list[Tensor], needs: Sequence[bool], grad: Tensor
+    key: int, max_elements: int, operands: list[Tensor], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor]:
     return [it.new_empty(it.shape) for it, need in zip(operands, needs, strict=True) if need]
 
 
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.key, ctx.room, operands, shape, _ = inputs
+def _save(
+    ctx: Any, inputs: tuple[int, int, list[Tensor], Sequence[int], torch.dtype], output: Tensor
+) -> None:
+    ctx.key, ctx.max_elements, operands, shape, _ = inputs
     ctx.for_shape = None if shape else []  # torch takes an empty list for one of tensors.
     ctx.needs = [operand.requires_grad for operand in operands]
     ctx.save_for_backward(*operands)
 
 
-def _pull_back(ctx: Any, grad: Tensor) -> Any:
-    grads = iter(_backward(ctx.key, ctx.room, list(ctx.saved_tensors), ctx.needs, grad))
+def _pull_back(ctx: Any, grad: Tensor) -> tuple[object, ...]:
+    grads = iter(_backward(ctx.key, ctx.max_elements, list(ctx.saved_tensors), ctx.needs, grad))
     return None, None, [next(grads) if need else None for need in ctx.needs], ctx.for_shape, None
 
 

@@ -5,17 +5,18 @@ This is the last resort, and slow. Mantissas are doubles, and autograd sees only
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce, singledispatch
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tnlib.compiler import ops
+from tnlib.compiler.ir import Op, Program, last_uses
+from tnlib.compiler.plan import ESSENTIAL_PASSES, lower
+from tnlib.kernels import KERNELS, dense
 from tnlib.kernels.modes import peak
-from tnlib.planning.program import Program, Step
-from tnlib.planning.shapes import COPIES, VIEWS
-from tnlib.runtime.steps import KERNELS
 
 _BAND = 300  # Three factors from bands of this many binary orders cannot underflow a double.
 _MOST_SHIFT = 600  # Only zeros are shifted up, and their gradients must stay finite.
@@ -75,72 +76,69 @@ def _multilinear(function: Callable[..., Tensor], values: Sequence[Wide]) -> Wid
     return reduce(_add, terms)
 
 
-def _arithmetic(symbol: str, a: Wide, b: Wide) -> Wide:
-    if symbol == "*":
-        return _widened(a.mantissa * b.mantissa, a.exponent + b.exponent)
-    if symbol == "/":
-        return _widened(a.mantissa / b.mantissa, a.exponent - b.exponent)
-    return _add(a, b if symbol == "+" else b._replace(mantissa=-b.mantissa))
+@singledispatch
+def _run(op: Op, *values: Wide) -> Sequence[Wide]:
+    """An operation without a rule of its own works on the true values, in double precision."""
+    kernel: Callable[..., Any] = partial(KERNELS[type(op)], op)
+    if isinstance(op, ops.Movement):
+        moved = [kernel(*part) for part in zip(*values, strict=True)]
+        return [Wide(*moved)] if isinstance(moved[0], Tensor) else list(map(Wide, *moved))
+    if op.is_multilinear:
+        return [_multilinear(kernel, values)]
+    return [_widened(kernel(*[value.plain() for value in values]))]
 
 
-def _with_number(symbol: str, number: complex, reflected: bool, value: Wide) -> Wide:
-    other = _widened(torch.ones_like(value.exponent) * number)
-    return _arithmetic(symbol, *((other, value) if reflected else (value, other)))
+# No exponent needs splitting off, so none is ever applied.
+_run.register(ops.SplitExponent, lambda op, value: [value, value])
+_run.register(ops.ApplyExponents, lambda op, value, *_: [value])
 
 
-def _renormalize(p: float, axes: tuple[int, ...], value: Wide) -> Wide:
-    top = value.top(axes)
-    scaled = value.over(top)
-    is_zero = scaled.detach().abs().amax(axes, True) == 0
-    norm = torch.linalg.vector_norm(scaled.masked_fill(is_zero, 1), p, axes, keepdim=True)
-    return _widened(value.mantissa / norm.masked_fill(is_zero, 1), value.exponent - top)
+@_run.register
+def _log_abs(op: ops.LogAbs, value: Wide) -> list[Wide]:
+    return [_widened(value.mantissa.abs().log() + value.exponent * math.log(2))]
 
 
-def _split(n_batch: int, n_left: int, mode: str, side: str, rule: Any, value: Wide) -> list[Wide]:
+@_run.register
+def _arithmetic(op: ops.Arithmetic, a: Wide, b: Wide) -> list[Wide]:
+    if op.operator in "+-":
+        return [_add(a, b if op.operator == "+" else b._replace(mantissa=-b.mantissa))]
+    if op.operator == "*":
+        return [_widened(a.mantissa * b.mantissa, a.exponent + b.exponent)]
+    return [_widened(a.mantissa / b.mantissa, a.exponent - b.exponent)]
+
+
+@_run.register
+def _with_number(op: ops.WithNumber, value: Wide) -> list[Wide]:
+    pair = (value, _widened(torch.ones_like(value.exponent) * op.number))
+    return _arithmetic(ops.Arithmetic(op.operator), *(pair[::-1] if op.reflected else pair))
+
+
+@_run.register
+def _renormalize(op: ops.Renormalize, value: Wide) -> list[Wide]:
+    top = value.top(op.axes)
+    norms = dense.norms(op, value.over(top), value.mantissa.detach().abs().amax(op.axes, True) == 0)
+    return [_widened(value.mantissa / norms, value.exponent - top)]
+
+
+@_run.register
+def _split(op: ops.Split, value: Wide) -> list[Wide]:
     """The factor that is no isometry takes each sample's exponent. A cutoff needs true values."""
-    rank = value.exponent.ndim
-    top = value.top(tuple(range(n_batch, rank))) * (rule.cutoff is None)
-    scaled = Wide(value.mantissa, value.exponent - top).plain()
-    factors = KERNELS["split"](n_batch, n_left, mode, side, rule, scaled)
-    taker = int(mode == "qr" or (mode != "rq" and side == "right"))
-    shape = (*top.shape[:n_batch], *[1] * (factors[taker].ndim - n_batch))
+    top = value.top(tuple(range(op.n_batch, value.exponent.ndim))) * (op.cutoff is None)
+    factors = KERNELS[ops.Split](op, _shifted(value.mantissa, value.exponent - top))
+    taker = int(op.mode == "qr" or (op.mode != "rq" and op.side == "right"))
+    shape = (*top.shape[: op.n_batch], *[1] * (factors[taker].ndim - op.n_batch))
     return [_widened(it, top.view(shape) if i == taker else 0.0) for i, it in enumerate(factors)]
 
 
-def _results(step: Step, values: list[Wide]) -> Any:
-    name, settings, kernel = step.kernel, step.settings, KERNELS[step.kernel]
-    if name in VIEWS | COPIES:
-        mantissas, exponents = [kernel(*settings, *part) for part in zip(*values, strict=True)]
-        is_one = isinstance(mantissas, Tensor)
-        return Wide(mantissas, exponents) if is_one else list(map(Wide, mantissas, exponents))
-    if name in ("einsum", "regroup"):
-        return _multilinear(partial(kernel, *settings), values)
-    if name == "normalize":  # No exponent needs splitting off, so none is ever applied.
-        return [values[0], _widened(kernel(*settings, values[0].exponent * 0)[1])]
-    if name == "rescale":
-        return values[0]
-    if name == "log_abs":
-        return _widened(values[0].mantissa.abs().log() + values[0].exponent * math.log(2))
-    own: dict[str, Callable[..., Any]] = {
-        "arithmetic": _arithmetic,
-        "with_number": _with_number,
-        "renormalize": _renormalize,
-        "split": _split,
-    }
-    if name in own:
-        return own[name](*settings, *values)
-    return _widened(kernel(*settings, *[value.plain() for value in values]))
+_lowered = lru_cache(maxsize=8)(partial(lower, passes=ESSENTIAL_PASSES))
 
 
-def run_wide(program: Program, operands: Sequence[Tensor]) -> Tensor:
-    """Run a lowered program without fused chains, on operands in double precision."""
+def run_wide(recorded: Program, operands: Sequence[Tensor]) -> Tensor:
+    """Run a program on operands in double precision."""
+    program = _lowered(recorded)
     live = dict(zip(program.inputs, map(_widened, operands), strict=True))
-    last_reader = {value: step for step in program.steps for value in step.reads}
-    for step in program.steps:
-        results = _results(step, [live[value] for value in step.reads])
-        live.update(
-            zip(step.writes, [results] if isinstance(results, Wide) else results, strict=True)
-        )
-        for value in {value for value in step.reads if last_reader[value] is step}:
+    for step, frees in zip(program.steps, last_uses(program.steps, program.output), strict=True):
+        live.update(zip(step.writes, _run(step.op, *[live[it] for it in step.reads]), strict=True))
+        for value in frees:
             del live[value]
     return live[program.output].plain()

@@ -12,8 +12,7 @@ from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of
-from tnlib.planning.plan import readable_bytes
-from tnlib.sizes import positive
+from tnlib.sizes import positive, readable_bytes
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.evaluation import measure
 from tnlib.training.history import History

@@ -1,91 +1,161 @@
-"""The chain kernel: products of many cores, each contracted with one feature vector."""
+"""The chain kernel: products of many cores, each contracted with one feature vector.
+
+Beside the portable path, a back end is a module with two functions, for contiguous tensors:
+
+- ``forward(reports, layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an
+  exponent for each row of each segment, ``(batch, n_rows)``, and flat states, which are empty unless
+  ``keep``. It appends what it finds about their range to ``reports``.
+- ``backward(layout, x, weights, states, grad_ends, needs_x, needs_weights)`` returns the
+  gradients of ``x`` and of each weight.
+"""
 
 import math
-from collections.abc import Sequence
+import os
+from functools import reduce
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from tnlib.compiler import cost, ops
+from tnlib.compiler.layouts import ChainLayout
 from tnlib.errors import ShapeError
+from tnlib.kernels import bridge, implements, scaling
+from tnlib.kernels.bridge import Tensors
 from tnlib.kernels.chain import portable
-from tnlib.kernels.chain.autograd import FusedSweep, spare_of
-from tnlib.kernels.chain.backends import backend_for
-from tnlib.kernels.fusing import needs_gradient
 from tnlib.kernels.magnitudes import Report, judge, measure
-from tnlib.kernels.modes import is_plain, transforming
-from tnlib.planning.layout import ChainLayout
+
+Backend = Literal["numba", "triton", "torch"]
+_MODULES = {"numba": f"{__name__}.cpu", "triton": f"{__name__}.gpu"}
 
 
-def check_weights(layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]) -> None:
-    """Compiled code trusts the layout, and ``functional_call`` can pass anything."""
-    for weight, size in zip(weights, layout.sizes, strict=True):
+def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
+    """Return the fastest back end that can take these operands."""
+    if bridge.suits(tensors):
+        return "numba"
+    # Triton is opt-in until it has passed the tests on a real GPU.
+    is_wanted = os.environ.get("TNLIB_TRITON") == "1" and tensors[0].dtype == torch.float32
+    fits = layout.n_rows == len(layout.segments) and layout.widest <= cost.WIDEST_FOR_TRITON
+    return "triton" if is_wanted and fits and bridge.suits(tensors, on_cuda=True) else "torch"
+
+
+@implements(ops.ChainProduct)
+def chain_product(
+    op: ops.ChainProduct, x: Tensor, *weights: Tensor, reports: list[Report]
+) -> Tensors:
+    """Multiply out every segment, and append what is found about their range to ``reports``."""
+    layout, batch = op.layout, x.shape[: op.n_batches]
+    for weight, size in zip(weights, layout.sizes, strict=True):  # functional_call passes anything.
         if weight.numel() != size:
             raise ShapeError(f"expected a weight of {size} elements, got {tuple(weight.shape)}")
         if weight.device != x.device:
             raise RuntimeError(f"the model is on {weight.device} but its input is on {x.device}")
+    tensors = [tensor.contiguous() for tensor in (x, *weights)]
+    if any([weight.dtype != x.dtype for weight in weights]):  # noqa: C419
+        dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        tensors = [tensor.to(dtype) for tensor in tensors]
+    backend = backend_for(layout, tensors)
+    if op.epilogue and backend == "numba":
+        return bridge.run(_WithEpilogue(op, reports), tensors)
+    tensors[0] = tensors[0].view(math.prod(batch), layout.n_columns)
+    if backend == "torch":
+        ends, exponents, *passed = portable.products(reports, layout, *tensors)
+    else:
+        call = _Segments(layout, backend, reports)
+        (ends, *passed), exponents = bridge.run(call, tensors), call.exponents
+    results = _by_segment(reports, layout, ends, exponents)
+    if op.epilogue:
+        return [_joined(reports, *results, *passed)]
+    return [*[it if len(batch) == 1 else it.view(*batch, *it.shape[1:]) for it in results], *passed]
 
 
-def sweep(
-    reports: list[Report], layout: ChainLayout, n_batches: int, x: Tensor, *weights: Tensor
+def _by_segment(
+    reports: list[Report], layout: ChainLayout, ends: Tensor, exponents: Tensor
 ) -> list[Tensor]:
-    """Multiply out every arm of a layout.
+    """Return each segment's product, and one exponent for all its rows: that of the largest."""
+    all_ends = ends.split_with_sizes([it.rows * it.width for it in layout.segments], 1)
+    all_exponents = exponents.split_with_sizes([it.rows for it in layout.segments], 1)
+    results = []
+    for end, own in zip(all_ends, all_exponents, strict=True):
+        if own.shape[1] > 1:
+            rows = end.unflatten(1, (own.shape[1], -1))
+            dead = rows.detach().abs().amax(2) == 0
+            top = own.masked_fill(dead, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
+            # A factor that would underflow stays just above zero, where the report notices it.
+            least = math.log2(torch.finfo(end.dtype).tiny)
+            factors = (own - top).clamp(least, 120).exp2()
+            end, own = (rows * factors.unsqueeze(2)).to(end.dtype).flatten(1), top
+            scales = measure([factors.masked_fill(dead, 1) / 2])
+            reports.append(judge(end.dtype, measure([end]), measure([rows]), scales))
+        results += [end, own[:, 0]]
+    return results
 
-    Args:
-        reports: Gets what the kernel finds about the range of its values.
-        layout: The arms, and where their cores and features lie.
-        n_batches: Number of leading batch axes of ``x``.
-        x: Features; ``layout.n_columns`` of them for each sample.
-        weights: The tensors that hold the cores.
 
-    Returns:
-        For each arm, a mantissa ``(*batch, rows * width)`` and a base-2 exponent ``(*batch,)``,
-        then the layout's spares.
-    """
-    check_weights(layout, x, weights)
-    batch, dtype = x.shape[:n_batches], x.dtype
-    for weight in weights:
-        dtype = torch.promote_types(dtype, weight.dtype)
-    x = x.reshape(math.prod(batch), layout.n_columns).to(dtype).contiguous()
-    ends, exponents, *spares = _products(
-        reports, layout, x, [w.to(dtype).contiguous() for w in weights]
+def _joined(reports: list[Report], *parts: Tensor) -> Tensor:
+    """The epilogue in torch."""
+    left, left_exponent, right, right_exponent, *cores = parts
+    factors = [measure([factor]) for factor in (left, right, *cores)]
+    for core in cores:
+        left, right = (left @ core.flatten(1)).unflatten(1, core.shape[1:]), right.unsqueeze(1)
+    product = (left * right).sum(-1)
+    reports.append(judge(product.dtype, measure([product]), *factors))
+    return scaling.apply_exponents(
+        ops.ApplyExponents(((0,),)), product, left_exponent + right_exponent
     )
 
-    results = []
-    all_ends = ends.split_with_sizes([arm.rows * arm.width for arm in layout.arms], 1)
-    all_exponents = exponents.split_with_sizes([arm.rows for arm in layout.arms], 1)
-    for arm, end, exponent in zip(layout.arms, all_ends, all_exponents, strict=True):
-        if arm.rows > 1:
-            end, exponent = _share_exponent(
-                reports, end.unflatten(1, (arm.rows, arm.width)), exponent
-            )
-        results += [end if n_batches == 1 else end.unflatten(0, batch), exponent.reshape(batch)]
-    return results + spares
+
+class _Segments:
+    """Returns the ends and the passthroughs, and keeps the exponents, which have no gradient."""
+
+    def __init__(self, layout: ChainLayout, backend: Backend, reports: list[Report]) -> None:
+        self.layout, self.backend, self.reports = (
+            layout,
+            bridge.imported(_MODULES[backend]),
+            reports,
+        )
+
+    def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
+        layout, (x, *weights) = self.layout, tensors
+        ends, self.exponents, states = self.backend.forward(self.reports, layout, x, weights, keep)
+        return [ends, *[it.clone() for it in portable.passthroughs(layout, weights)]], [states]
+
+    def backward(
+        self, tensors: Tensors, saved: Tensors, grads: Tensors, needs: tuple[bool, ...]
+    ) -> Tensors:
+        (x, *weights), wanted = tensors, (needs[0], any(needs[1:]))
+        found = self.backend.backward(self.layout, x, weights, saved[0], grads[0], *wanted)
+        if wanted[1] and len(grads) > 1:
+            torch._foreach_add_(portable.passthroughs(self.layout, found[1:]), list(grads[1:]))
+        return found
+
+    def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ends, exponents, *passed = portable.products([], self.layout, *tensors)
+        widths = [it.width for it in self.layout.segments for _ in range(it.rows)]
+        shifts = (exponents - self.exponents).clamp(max=120).exp2().split(1, dim=1)
+        rows = [row * shift for row, shift in zip(ends.split(widths, 1), shifts, strict=True)]
+        return torch.cat(rows, 1), *passed
 
 
-def _products(
-    reports: list[Report], layout: ChainLayout, x: Tensor, weights: list[Tensor]
-) -> Sequence[Tensor]:
-    is_traced = transforming() or torch.compiler.is_compiling()
-    backend = portable if is_traced else backend_for(layout, x)
-    if backend is portable or not (x.shape[0] and all(map(is_plain, [x, *weights]))):
-        results = portable.products(reports, layout, x, weights)
-    elif needs_gradient([x, *weights]):
-        return FusedSweep.apply(reports, layout, x, *weights)
-    else:
-        results = backend.forward(reports, layout, x, weights, False)[:2]
-    return [*results, *[spare_of(weights, spare) for spare in layout.spares]]
+class _WithEpilogue(_Segments):
+    """Returns the true product of the two segments, from the CPU back end."""
 
+    def __init__(self, op: ops.ChainProduct, reports: list[Report]) -> None:
+        assert op.epilogue is not None
+        super().__init__(op.epilogue, "numba", reports)
+        self.op = op
 
-def _share_exponent(
-    reports: list[Report], rows: Tensor, exponents: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Give all the rows of each sample's matrix the exponent of its largest."""
-    alive = rows.detach().abs().amax(2) != 0
-    largest = torch.where(alive, exponents, exponents.amin(1, keepdim=True)).amax(1, keepdim=True)
-    # A factor that would underflow stays just above zero, where the report notices it.
-    least = math.log2(torch.finfo(rows.dtype).tiny)
-    factors = (exponents - largest).clamp(least, 120).exp2().unsqueeze(2)
-    shared = (rows * factors).to(rows.dtype)
-    scales = measure([factors.masked_fill(~alive.unsqueeze(2), 1) / 2])
-    reports.append(judge(rows.dtype, measure([shared]), measure([rows]), scales))
-    return shared.flatten(1), largest
+    def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
+        (ends,), saved = super().forward(tensors, keep)
+        shape = [core.shape[1] for core in self.op.layout.passthroughs]
+        return [self.backend.join(ends, self.exponents, shape)], [*saved, ends]
+
+    def backward(
+        self, tensors: Tensors, saved: Tensors, grads: Tensors, needs: tuple[bool, ...]
+    ) -> Tensors:
+        grad_ends = self.backend.join_backward(saved[1], self.exponents, grads[0])
+        return super().backward(tensors, saved, [grad_ends], needs)
+
+    def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        layout, (x, *weights) = self.op.layout, tensors
+        ends, exponents, *passed = portable.products([], layout, x.flatten(1), *weights)
+        return (_joined([], *_by_segment([], layout, ends, exponents), *passed),)

@@ -5,24 +5,24 @@ vectorizes. After each site the state is scaled by a power of two, which is exac
 are summed per sample. A site whose values are not all moderate is checked for loss of range.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import int64, njit, prange
 
 from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.jit import call_compiled
-from tnlib.kernels.magnitudes.compiled import folded, nothing, scan, stays_in_range
+from tnlib.kernels.magnitudes.compiled import Triple, folded, nothing, scan, stays_in_range
 from tnlib.kernels.matrices import (
     CHUNK,
     ZERO,
     Array,
+    Arrays,
     Matrix,
     called,
     fill,
     inlined,
     product,
     transpose,
+    two_powers,
 )
 from tnlib.kernels.simd import (
     add,
@@ -43,6 +43,10 @@ from tnlib.kernels.simd import (
     vector_length,
 )
 
+# The weights, a segment's sites, whether it is mirrored, the features, and the samples and lanes.
+_Chunk = tuple[Array, Array, int, Matrix, int, int]
+# A thread's scratch, as ``run_task`` lays it out.
+_Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array]
 # Between these bounds, no product of a normalized state and a feature can leave the range.
 _LOW, _HIGH = 2.0**-42, 2.0**20
 
@@ -91,7 +95,7 @@ def _is_moderate(m: int, lanes: int, states: Array, at: int, phys: int, features
 
 
 @called
-def _magnitudes(m: int, size: int, matrix: Matrix) -> Any:
+def _magnitudes(m: int, size: int, matrix: Matrix) -> Triple:
     vectors = nothing(matrix[0])
     for row in range(m):
         vectors = scan(matrix[0], matrix[1] + row * matrix[2], size, vectors)
@@ -99,7 +103,7 @@ def _magnitudes(m: int, size: int, matrix: Matrix) -> Any:
 
 
 @called
-def _check(results: Any, features: Any, core: Array, arriving: float, report: Array) -> float:
+def _check(results: Triple, features: Triple, core: Array, arriving: float, report: Array) -> float:
     """Add a site to ``report``. Takes and returns the smallest entry of a normalized state."""
     weights = _magnitudes(int64(1), len(core), (core, ZERO, ZERO))
     largest = max(1.0, results[2], features[2], weights[2])
@@ -150,8 +154,8 @@ def _core(weights: Array, sites: Array, s: int, like: Array) -> Array:
 
 
 @called
-def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any) -> int:
-    """Sweep one row of an arm, and return where its last state starts."""
+def _forward(chunk: _Chunk, row: int, keep: bool, states: Array, at: int, work: _Work) -> int:
+    """Multiply out one row of a segment, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
     window, span, outer, _, _, _, exponents, report = work
     smallest = 1.0
@@ -180,19 +184,19 @@ def _forward(chunk: Any, row: int, keep: bool, states: Array, at: int, work: Any
                 results, _magnitudes(phys, count, features), core[0], smallest, report
             )
         _normalize(n_out, lanes, states, at, exponents)
-    if smallest * smallest < np.finfo(states.dtype).tiny:  # Two arms may meet without a check.
+    if smallest * smallest < np.finfo(states.dtype).tiny:  # Two segments may meet without a check.
         report[0] = 0
     return at
 
 
 @inlined
 def _core_gradient(
-    shape: Any,
-    chunk: Any,
+    shape: tuple[int, int, int],
+    chunk: _Chunk,
     left: Matrix,
     features: Matrix,
     right: Matrix,
-    work: Any,
+    work: _Work,
     out: Array,
     adds: bool,
 ) -> None:
@@ -215,7 +219,13 @@ def _core_gradient(
 
 @called
 def _backward(
-    chunk: Any, states: Array, at: int, work: Any, grad_weights: Array, grad_x: Array, adds: bool
+    chunk: _Chunk,
+    states: Array,
+    at: int,
+    work: _Work,
+    grad_weights: Array,
+    grad_x: Array,
+    adds: bool,
 ) -> None:
     """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
     weights, sites, mirrored, x, count, lanes = chunk
@@ -256,12 +266,12 @@ def _backward(
 
 
 @cached_jit(_nrt=False)
-def run_task(task: int, tables: Any, arrays: Any) -> None:
+def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
     """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
-    tasks, arms, all_sites, bounds, sizes = tables
+    tasks, segments, all_sites, bounds, sizes = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
-    first_arm, last_arm, start, stop, replica = tasks[task]
+    first_segment, last_segment, start, stop, replica = tasks[task]
     mine, length = scratch[task], vector_length(x)
     window = (mine[bounds[0] : bounds[1]], length, step)
     outer = (mine[bounds[1] : bounds[2]], ZERO, step)
@@ -278,8 +288,10 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
         fill(int64(1), lanes, window, 1.0)
         if count < lanes:
             fill(span, length, (window[0], step + lanes, step), 1.0)
-        for arm in range(first_arm, last_arm):
-            first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = arms[arm]
+        for segment in range(first_segment, last_segment):
+            first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = segments[
+                segment
+            ]
             sites = all_sites[first_site:last_site]
             chunk = (weights, sites, mirrored, (x, sample * n_columns, n_columns), count, lanes)
             width, is_saved = sites[-1, 5], len(saved) > 0 and saved_at >= 0
@@ -304,14 +316,46 @@ def run_task(task: int, tables: Any, arrays: Any) -> None:
 
 
 @cached_jit(parallel=True)
-def run_tasks(address: int, tables: Any, arrays: Any) -> None:
+def run_tasks(address: int, tables: Arrays, arrays: Arrays) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
-    tasks, arms, sites, bounds, sizes = tables
+    tasks, segments, sites, bounds, sizes = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
-            (tasks, arms, sites, bounds, sizes),
+            (tasks, segments, sites, bounds, sizes),
             (x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch),
         )
         call_compiled(address, arguments)
+
+
+@cached_jit(_nrt=False)
+def join(ends: Array, exponents: Array, outputs: Array) -> None:
+    """The epilogue. A row of ``ends`` holds an ``(output, bond)`` matrix, then a vector."""
+    n_outputs = outputs.shape[1]
+    bond = ends.shape[1] // (n_outputs + 1)
+    for sample in range(len(ends)):
+        first, second = two_powers(exponents[sample, 0] + exponents[sample, 1], ends)
+        vector = ends[sample, n_outputs * bond :]
+        for output in range(n_outputs):
+            row, total = ends[sample, output * bond :], ends.dtype.type(0)
+            for i in range(bond):
+                total += row[i] * vector[i]
+            outputs[sample, output] = total * first * second
+
+
+@cached_jit(_nrt=False)
+def join_backward(ends: Array, exponents: Array, grad: Array, grad_ends: Array) -> None:
+    """Add to ``grad_ends``."""
+    n_outputs = grad.shape[1]
+    bond = ends.shape[1] // (n_outputs + 1)
+    for sample in range(len(ends)):
+        first, second = two_powers(exponents[sample, 0] + exponents[sample, 1], ends)
+        vector = ends[sample, n_outputs * bond :]
+        grad_vector = grad_ends[sample, n_outputs * bond :]
+        for output in range(n_outputs):
+            row, grad_row = ends[sample, output * bond :], grad_ends[sample, output * bond :]
+            scaled = ends.dtype.type(grad[sample, output] * first * second)
+            for i in range(bond):
+                grad_row[i] += scaled * vector[i]
+                grad_vector[i] += scaled * row[i]

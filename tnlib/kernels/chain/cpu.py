@@ -3,32 +3,35 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tnlib.compiler import cost
+from tnlib.compiler.layouts import ChainLayout
 from tnlib.kernels import jit
 from tnlib.kernels.chain import compiled
 from tnlib.kernels.magnitudes import Report
 from tnlib.kernels.matrices import CHUNK
 from tnlib.kernels.simd import VECTOR_BYTES
-from tnlib.planning.layout import ChainLayout
 
 _WINDOW = 64  # Feature columns that are transposed at a time.
 _NO_GRADIENTS = np.empty((jit.MOST_THREADS, 0, 2), dtype=np.int64)
+
+_Tables = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]
 
 
 class _Geometry(NamedTuple):
     """What a layout fixes, whatever the batch.
 
-    A row of ``arms`` holds: first site, last site, mirrored, first column of the ends, first
-    column of the exponents, first saved state, number of states. Arms with several rows would
+    A row of ``segments`` holds: first site, last site, mirrored, first column of the ends, first
+    column of the exponents, first saved state, number of states. Segments with several rows would
     save bond-squared states, so theirs are recomputed, and their first saved state is -1.
     """
 
-    arms: np.ndarray
+    segments: np.ndarray
     sites: np.ndarray
     n_ends: int
     n_rows: int
@@ -40,27 +43,29 @@ class _Geometry(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _geometry(layout: ChainLayout) -> _Geometry:
-    arms, n_sites, n_ends, n_rows, n_saved = [], 0, 0, 0, 0
-    for arm in layout.arms:
-        last, saved_at = n_sites + len(arm.sites), n_saved if arm.rows == 1 else -1
-        arms.append((n_sites, last, arm.mirrored, n_ends, n_rows, saved_at, arm.n_states))
-        n_sites, n_ends, n_rows = last, n_ends + arm.rows * arm.width, n_rows + arm.rows
-        n_saved += arm.n_states if arm.rows == 1 else 0
+    segments, n_sites, n_ends, n_rows, n_saved = [], 0, 0, 0, 0
+    for segment in layout.segments:
+        last, saved_at = n_sites + len(segment.sites), n_saved if segment.rows == 1 else -1
+        segments.append(
+            (n_sites, last, segment.mirrored, n_ends, n_rows, saved_at, segment.n_states)
+        )
+        n_sites, n_ends, n_rows = last, n_ends + segment.rows * segment.width, n_rows + segment.rows
+        n_saved += segment.n_states if segment.rows == 1 else 0
     return _Geometry(
-        np.array(arms, dtype=np.int64),
-        np.array([site for arm in layout.arms for site in arm.sites], dtype=np.int64),
+        np.array(segments, dtype=np.int64),
+        np.array([site for segment in layout.segments for site in segment.sites], dtype=np.int64),
         n_ends,
         n_rows,
         n_saved,
-        max((arm.n_states for arm in layout.arms if arm.rows > 1), default=0),
-        tuple(arm.multiply_adds for arm in layout.arms),
+        max((segment.n_states for segment in layout.segments if segment.rows > 1), default=0),
+        tuple(segment.multiply_adds for segment in layout.segments),
         tuple(_gaps(layout)),
     )
 
 
 def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
     """Yield the weight, start and stop of each stretch of the weights that is no site."""
-    spans = [(site.weight, site.offset, site.numel) for arm in layout.arms for site in arm.sites]
+    spans = [(it.weight, it.offset, it.numel) for own in layout.segments for it in own.sites]
     reached = [0] * len(layout.sizes)
     for weight, offset, numel in sorted([*spans, *[(i, n, 0) for i, n in enumerate(layout.sizes)]]):
         if offset > reached[weight]:
@@ -69,28 +74,26 @@ def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
 
 
 def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list[tuple[int, ...]]:
-    """Return a row per task: first arm, last arm, first sample, last sample, gradient replica.
+    """Return a row per task: first segment, last segment, first sample, last sample, gradient replica.
 
-    Threads that share an arm each need their own copy of its gradient, so arms of like size go
+    Threads that share a segment each need their own copy of its gradient, so segments of like size go
     to different threads before the batch is cut, unless that gradient is small beside the batch.
     """
     n_vectors = -(-batch // length)
-    threads = max(1, min(threads, sum(work) * n_vectors * length // jit.WORK_PER_THREAD))
+    threads = max(1, min(threads, sum(work) * n_vectors * length // cost.MULTIPLY_ADDS_PER_THREAD))
     like_size = max(work) <= 1.25 * min(work) or n_vectors == 1
-    by_arm = (
+    by_segment = (
         threads % len(work) == 0 and like_size and (n_vectors < threads or sum(work) > 16 * batch)
     )
-    groups = list(pairwise(range(len(work) + 1))) if by_arm else [(0, len(work))]
+    groups = list(pairwise(range(len(work) + 1))) if by_segment else [(0, len(work))]
     n_parts = min(threads // len(groups), n_vectors)
     parts = list(enumerate(jit.cut_batch(batch, length, n_parts)))
-    return [(*arms, *samples, replica) for arms in groups for replica, samples in parts]
+    return [(*segments, *samples, replica) for segments in groups for replica, samples in parts]
 
 
 @lru_cache(maxsize=256)
-def _tables(
-    layout: ChainLayout, batch: int, length: int, threads: int, backward: bool
-) -> tuple[Any, ...]:
-    """Return the integer arguments of the kernel: tasks, arms, sites, scratch bounds, sizes."""
+def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward: bool) -> _Tables:
+    """Return the integer arguments of the kernel: tasks, segments, sites, scratch bounds, sizes."""
     geometry, n_columns = _geometry(layout), layout.n_columns
     tasks = _share(geometry.work, batch, length, threads)
     lanes = min(CHUNK, jit.round_up(max(task[3] - task[2] for task in tasks), length))
@@ -113,16 +116,16 @@ def _tables(
     padded = jit.round_up(batch, length)
     sizes = (int(backward), n_columns, geometry.n_ends, geometry.n_rows, padded, span, step)
     bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
-    return np.array(tasks, dtype=np.int64), geometry.arms, geometry.sites, bounds, sizes
+    return np.array(tasks, dtype=np.int64), geometry.segments, geometry.sites, bounds, sizes
 
 
-def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> tuple[Any, ...]:
+def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
     length = VECTOR_BYTES // x.element_size()
     return _tables(layout, x.shape[0], length, jit.n_threads(), backward)
 
 
 def _launch(
-    tables: tuple[Any, ...], weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
+    tables: _Tables, weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
 ) -> np.ndarray:
     """Return the fields of each task's ``Report``."""
     found = np.empty((len(tables[0]), 3))
@@ -180,3 +183,19 @@ def backward(
         for total, part in zip(replicas[0], replica, strict=True):
             total.add_(part)
     return [torch.from_numpy(grad_x), *(replicas[0] or [x.new_empty(0) for _ in weights])]
+
+
+def join(ends: Tensor, exponents: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the true product of two segments, ``(batch, *shape)``."""
+    rows = ends.numpy()
+    outputs = np.empty((len(rows), *shape), rows.dtype)
+    compiled.join(rows, exponents.numpy(), outputs.reshape(len(rows), -1))
+    return torch.from_numpy(outputs)
+
+
+def join_backward(ends: Tensor, exponents: Tensor, grad: Tensor) -> Tensor:
+    """Return the gradient of ``join`` with respect to ``ends``."""
+    rows = ends.numpy()
+    found = np.zeros(rows.shape, rows.dtype)
+    compiled.join_backward(rows, exponents.numpy(), jit.flat(grad).reshape(len(rows), -1), found)
+    return torch.from_numpy(found)

@@ -1,42 +1,44 @@
-"""The Triton back end of the chain kernel, for float32 arms that start from a closed end."""
+"""The Triton back end of the chain kernel, for float32 segments that start from a closed end."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from triton import JITFunction
 
+from tnlib.compiler.layouts import ChainLayout
 from tnlib.kernels.chain import gpu_kernels
 from tnlib.kernels.magnitudes import Magnitudes, Report, judge, measure, normalized
 from tnlib.kernels.modes import cacheable
-from tnlib.planning.layout import ChainLayout
 
-BLOCK = 16  # The smallest that tl.dot takes: the sweep is sequential, so more programs are better.
+BLOCK = 16  # The smallest that tl.dot takes: a chain is sequential, so more programs are better.
 
 
 @lru_cache(maxsize=64)
 def _tables(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor]:
-    starts, sites, arms = list(accumulate(layout.sizes, initial=0)), [], []  # type: ignore[var-annotated]
+    starts, sites, segments = list(accumulate(layout.sizes, initial=0)), [], []  # type: ignore[var-annotated]
     row = n_ends = 0
-    for arm in layout.arms:
-        arms.append((len(sites), len(sites) + len(arm.sites), arm.mirrored, n_ends))
-        n_ends += arm.width
-        for weight, offset, column, n_in, phys, n_out in arm.sites:
+    for segment in layout.segments:
+        segments.append((len(sites), len(sites) + len(segment.sites), segment.mirrored, n_ends))
+        n_ends += segment.width
+        for weight, offset, column, n_in, phys, n_out in segment.sites:
             sites.append((starts[weight] + offset, column, n_in, phys, n_out, row))
             row += n_in + 1
-    return cacheable(np.array(sites, np.int64), device), cacheable(np.array(arms, np.int64), device)
+    return cacheable(np.array(sites, np.int64), device), cacheable(
+        np.array(segments, np.int64), device
+    )
 
 
 @lru_cache(maxsize=64)
 def _n_states(layout: ChainLayout) -> int:
-    return sum(site.n_in + 1 for arm in layout.arms for site in arm.sites)
+    return sum(site.n_in + 1 for segment in layout.segments for site in segment.sites)
 
 
 def _launch(
-    kernel: Any,
+    kernel: JITFunction,
     layout: ChainLayout,
     x: Tensor,
     weights: Sequence[Tensor],
@@ -48,7 +50,7 @@ def _launch(
         if len(weights) == 1
         else torch.cat([w.detach().view(-1) for w in weights])
     )
-    grid = (-(-len(x) // BLOCK), len(layout.arms))
+    grid = (-(-len(x) // BLOCK), len(layout.segments))
     bond = max(16, 1 << (layout.widest - 1).bit_length())
     sizes = {"batch": len(x), "n_columns": layout.n_columns, "n_ends": layout.n_ends}
     with torch.cuda.device_of(x):
@@ -68,11 +70,11 @@ def forward(
     reports: list[Report], layout: ChainLayout, x: Tensor, weights: Sequence[Tensor], keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
-    batch, n_arms = len(x), len(layout.arms)
-    ends, exponents = x.new_empty(batch, layout.n_ends), x.new_empty(batch, n_arms)
-    saved, found = x.new_empty(_n_states(layout) * batch * keep), x.new_empty(3, batch, n_arms)
+    batch, n_segments = len(x), len(layout.segments)
+    ends, exponents = x.new_empty(batch, layout.n_ends), x.new_empty(batch, n_segments)
+    saved, found = x.new_empty(_n_states(layout) * batch * keep), x.new_empty(3, batch, n_segments)
     outputs = (ends, exponents, saved, found)
-    _launch(gpu_kernels.forward, layout, x, weights, *outputs, n_arms=n_arms, KEEP=keep)
+    _launch(gpu_kernels.forward, layout, x, weights, *outputs, n_segments=n_segments, KEEP=keep)
     results = Magnitudes(found[0].amin(), found[1].amin(), found[2].amax())
     reports.append(judge(x.dtype, results, normalized(results), measure([x]), measure(weights)))
     return ends, exponents, saved

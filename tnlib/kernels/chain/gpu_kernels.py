@@ -1,8 +1,8 @@
 """The Triton programs of the chain kernel. ``gpu.py`` prepares their arguments.
 
-One program carries a block of samples through one arm. A row of ``sites`` is a core's offset, its
+One program carries a block of samples through one segment. A row of ``sites`` is a core's offset, its
 first feature column, ``n_in``, ``phys``, ``n_out``, and the row at which its incoming state is
-saved. A row of ``arms`` is its first site, its last, whether it is mirrored, and its first column
+saved. A row of ``segments`` is its first site, its last, whether it is mirrored, and its first column
 of the ends. Masks make every bond fit ``BOND``. Products ask for IEEE precision, so neither TF32
 nor autocast reaches them.
 """
@@ -44,15 +44,15 @@ def _feature(x, samples, live, n_columns, column, i):
 
 @triton.jit
 def forward(
-    weights, x, ends, exponents, saved, found, sites, arms, batch, n_columns, n_ends, n_arms,
+    weights, x, ends, exponents, saved, found, sites, segments, batch, n_columns, n_ends, n_segments,
     KEEP: tl.constexpr, BLOCK: tl.constexpr, BOND: tl.constexpr,
 ):  # fmt: skip
-    arm = tl.program_id(1)
+    segment = tl.program_id(1)
     samples = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, lanes = samples < batch, tl.arange(0, BOND)[None, :]
-    s = tl.load(arms + 4 * arm)
-    last = tl.load(arms + 4 * arm + 1)
-    mirrored = tl.load(arms + 4 * arm + 2)
+    s = tl.load(segments + 4 * segment)
+    last = tl.load(segments + 4 * segment + 1)
+    mirrored = tl.load(segments + 4 * segment + 2)
     state = tl.where(live[:, None] & (lanes == 0), 1.0, 0.0)
     total = tl.zeros([BLOCK], tl.int32)
     # Each sample's magnitudes. The zeros of a boundary vector are no results.
@@ -90,26 +90,26 @@ def forward(
         if KEEP:
             tl.store(saved + (row + n_in) * batch + samples, scale, mask=live)
         s += 1
-    at = samples[:, None] * n_ends + tl.load(arms + 4 * arm + 3) + lanes
+    at = samples[:, None] * n_ends + tl.load(segments + 4 * segment + 3) + lanes
     tl.store(ends + at, state, mask=live[:, None] & (lanes < tl.load(sites + 6 * last - 2)))
-    tl.store(exponents + samples * n_arms + arm, total.to(tl.float32), mask=live)
-    tl.store(found + samples * n_arms + arm, least, mask=live)
-    tl.store(found + (batch + samples) * n_arms + arm, smallest, mask=live)
-    tl.store(found + (2 * batch + samples) * n_arms + arm, largest, mask=live)
+    tl.store(exponents + samples * n_segments + segment, total.to(tl.float32), mask=live)
+    tl.store(found + samples * n_segments + segment, least, mask=live)
+    tl.store(found + (batch + samples) * n_segments + segment, smallest, mask=live)
+    tl.store(found + (2 * batch + samples) * n_segments + segment, largest, mask=live)
 
 
 @triton.jit
 def backward(
-    weights, x, grad_ends, saved, grad_weights, grad_x, sites, arms, batch, n_columns, n_ends,
+    weights, x, grad_ends, saved, grad_weights, grad_x, sites, segments, batch, n_columns, n_ends,
     FOR_WEIGHTS: tl.constexpr, FOR_X: tl.constexpr, BLOCK: tl.constexpr, BOND: tl.constexpr,
 ):  # fmt: skip
-    arm = tl.program_id(1)
+    segment = tl.program_id(1)
     samples = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, lanes = samples < batch, tl.arange(0, BOND)[None, :]
-    first = tl.load(arms + 4 * arm)
-    s = tl.load(arms + 4 * arm + 1)
-    mirrored = tl.load(arms + 4 * arm + 2)
-    ends = grad_ends + samples[:, None] * n_ends + tl.load(arms + 4 * arm + 3) + lanes
+    first = tl.load(segments + 4 * segment)
+    s = tl.load(segments + 4 * segment + 1)
+    mirrored = tl.load(segments + 4 * segment + 2)
+    ends = grad_ends + samples[:, None] * n_ends + tl.load(segments + 4 * segment + 3) + lanes
     grad = tl.load(ends, mask=live[:, None] & (lanes < tl.load(sites + 6 * s - 2)), other=0.0)
     while s > first:
         s -= 1

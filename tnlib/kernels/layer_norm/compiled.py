@@ -1,12 +1,21 @@
-"""The Numba loops of the layer norm. They sum in double precision, like the portable form."""
+"""The layer norm in Numba. It sums in double precision, like the portable form."""
 
 import math
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from tnlib.compiler import ops
+from tnlib.kernels.bridge import Tensors
 from tnlib.kernels.cache import cached_jit
+from tnlib.kernels.layer_norm import EPS, portable
 from tnlib.kernels.matrices import Array, inlined
+
+# How often each block holds each factor, the factors' columns, the number of features, and EPS.
+_Tables = tuple[Array, Array, float, float]
 
 
 @inlined
@@ -26,7 +35,7 @@ def _moment(powers: Array, sums: Array, derived: int) -> float:
 
 
 @cached_jit(_nrt=False, fastmath={"reassoc", "contract"})
-def forward(tables: Any, outputs: Array, x: Array, result: Array, stats: Array) -> None:
+def _forward(tables: _Tables, outputs: Array, x: Array, result: Array, stats: Array) -> None:
     """Fill ``result``, and ``stats`` with each sample's sums, sums of squares, mean and scale."""
     powers, bounds, size, eps = tables
     none = np.int64(-1)
@@ -47,8 +56,8 @@ def forward(tables: Any, outputs: Array, x: Array, result: Array, stats: Array) 
 
 
 @cached_jit(_nrt=False, fastmath={"reassoc", "contract"})
-def backward(
-    tables: Any,
+def _backward(
+    tables: _Tables,
     outputs: Array,
     x: Array,
     stats: Array,
@@ -73,3 +82,34 @@ def backward(
             slope = 2 * by_variance * _moment(powers, own[1], factor) / size
             for i in range(bounds[factor], bounds[factor + 1]):
                 grad_x[sample, i] = shift + slope * x[sample, i]
+
+
+@lru_cache(maxsize=256)
+def _tables(op: ops.LayerNorm) -> _Tables:
+    powers = np.array([np.bincount(block, minlength=len(op.sizes)) for block in op.blocks])
+    return powers, np.cumsum([0, *op.sizes]), float(op.n_features), EPS
+
+
+class LayerNormCall(NamedTuple):
+    """One call for the bridge."""
+
+    op: ops.LayerNorm
+
+    def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
+        raw, x = [tensor.contiguous().numpy(force=True) for tensor in tensors]
+        result, stats = np.empty_like(raw[1:]), np.empty((len(x), 4, len(self.op.sizes)))
+        _forward(_tables(self.op), raw, x, result, stats)
+        return [torch.from_numpy(result)], [torch.from_numpy(stats)]
+
+    def backward(
+        self, tensors: Tensors, saved: Tensors, grads: Tensors, needs: tuple[bool, ...]
+    ) -> Tensors:
+        raw, x, stats, grad = [
+            it.contiguous().numpy(force=True) for it in (*tensors, *saved, *grads)
+        ]
+        found = np.zeros(raw.shape, raw.dtype), np.empty((len(x) * needs[1], x.shape[1]), x.dtype)
+        _backward(_tables(self.op), raw, x, stats, grad, *found)
+        return [*map(torch.from_numpy, found)]
+
+    def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return (portable(self.op, *tensors),)

@@ -7,30 +7,29 @@ underflow. Numbers here are floats on the CPU, and elsewhere tensors, so that no
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tnlib.kernels import fusing
-from tnlib.kernels.magnitudes.rule import Magnitudes, stays_in_range
+from tnlib.kernels import bridge
+from tnlib.kernels.magnitudes.rule import Magnitudes, Number, stays_in_range
 
-Number = Any  # A float, or a tensor that holds one.
 _FLOATS = frozenset([float])
 
 
 class Report(NamedTuple):
     """What a kernel found: whether it stayed in range, and bounds on the values that it made."""
 
-    in_range: Any
+    in_range: Number
     smallest: Number
     largest: Number
 
 
 def measure(tensors: Sequence[Tensor], ignored: Tensor | None = None) -> Magnitudes:
     """Return the magnitudes of all entries, but for those that the mask ``ignored`` names."""
-    if ignored is None and tensors and fusing.suits(tensors):
-        return fusing.imported(f"{__name__}.cpu").measure(tensors)
+    if ignored is None and tensors and bridge.suits(tensors):
+        return bridge.imported(f"{__name__}.compiled").measure(tensors)
     return merged([_portable(tensor, ignored) for tensor in tensors if tensor.numel()])
 
 
@@ -41,7 +40,7 @@ def _portable(tensor: Tensor, ignored: Tensor | None) -> Magnitudes:
     return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).amin(), sizes.amax())
 
 
-def _lowest(*numbers: Number) -> Number:
+def _lowest(numbers: Sequence[Number]) -> Number:
     if _FLOATS.issuperset(map(type, numbers)):
         return min(numbers)
     tensors = [number for number in numbers if isinstance(number, Tensor)]
@@ -50,7 +49,7 @@ def _lowest(*numbers: Number) -> Number:
     return lowest.clamp(max=min(floats)) if floats else lowest
 
 
-def _highest(*numbers: Number) -> Number:
+def _highest(numbers: Sequence[Number]) -> Number:
     if _FLOATS.issuperset(map(type, numbers)):
         return max(numbers)
     tensors = [number for number in numbers if isinstance(number, Tensor)]
@@ -65,7 +64,7 @@ def merged(results: Sequence[Magnitudes], factors: Sequence[Magnitudes] = ()) ->
         return results[0] if results else Magnitudes(math.inf, math.inf, 0.0)
     least, smallest, largest = zip(*results, *factors, strict=True)
     return Magnitudes(
-        _lowest(math.inf, *least[: len(results)]), _lowest(*smallest), _highest(*largest)
+        _lowest(least[: len(results)] or (math.inf,)), _lowest(smallest), _highest(largest)
     )
 
 
@@ -77,20 +76,20 @@ def normalized(found: Magnitudes) -> Magnitudes:
 
 def judge(dtype: torch.dtype, results: Magnitudes, *factors: Magnitudes) -> Report:
     """Report on sums of products that each take one entry from each of the ``factors``."""
-    term, largest = 1.0, _highest(1.0, results.largest, *[it.largest for it in factors])
-    for factor in factors:
-        term = term * _lowest(1.0, factor.smallest)
+    term, largest = 1.0, _highest([1.0, results.largest, *[it.largest for it in factors]])
+    for _, smallest, _ in factors:
+        term = term * (min(smallest, 1.0) if type(smallest) is float else smallest.clamp(max=1))
     in_range = stays_in_range(results, term, largest, torch.finfo(dtype).tiny)
     if len(factors) > 2:  # The product of the first two was not measured.
         return Report(in_range, results.smallest / largest, largest * largest)
     return Report(in_range, results.smallest, largest)
 
 
-def gradients_stay_in_range(reports: Sequence[Report], output: Tensor) -> Any:
+def gradients_stay_in_range(reports: Sequence[Report], output: Tensor) -> Number:
     """Return whether the output over each intermediate value, about its gradient, is in range."""
     found, limits = measure([output]), torch.finfo(output.dtype)
     _, lows, highs = zip(*reports, strict=True)
-    smallest, largest = _lowest(*lows), _highest(*highs)
+    smallest, largest = _lowest(lows), _highest(highs)
     not_too_small = found.smallest >= largest * (limits.tiny * 2**24)
     not_too_large = found.largest <= smallest * (limits.max * 2**-8)
     return (not_too_small & not_too_large) | (found.largest == math.inf)

@@ -1,12 +1,17 @@
 """The Numba loops that measure magnitudes, first in each lane of a vector and then over lanes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from tnlib.kernels import jit
 from tnlib.kernels.cache import cached_jit
 from tnlib.kernels.magnitudes import rule
+from tnlib.kernels.magnitudes.rule import Magnitudes
 from tnlib.kernels.matrices import ZERO, Array, called, inlined
 from tnlib.kernels.simd import (
     any_below,
@@ -20,7 +25,7 @@ from tnlib.kernels.simd import (
     vector_length,
 )
 
-Triple = Any  # The fields of ``Magnitudes``, as floats or as vectors.
+Triple = tuple[Any, Any, Any]  # The fields of ``Magnitudes``, as floats or as vectors.
 
 stays_in_range = inlined(rule.stays_in_range)
 
@@ -61,12 +66,31 @@ def folded(vectors: Triple, n_lanes: int) -> Triple:
     return least, smallest, largest
 
 
-@cached_jit(_nrt=False)
-def measure(places: Array, like: Array) -> Triple:
-    """Return the magnitudes of arrays like ``like``. A row of ``places`` is an address and a length."""
+@called
+def scan_share(places: Array, like: Array, part: int, n_parts: int) -> Triple:
+    """Measure a part of each of some arrays. A row of ``places`` is an address and a length."""
     vectors = nothing(like)
     for row in range(len(places)):
-        vectors = scan(
-            array_at(like, places[row, 0], places[row, 1]), ZERO, places[row, 1], vectors
-        )
+        address, size = places[row, 0], places[row, 1]
+        start, stop = size * part // n_parts, size * (part + 1) // n_parts
+        vectors = scan(array_at(like, address, size), start, stop - start, vectors)
     return folded(vectors, vector_length(like))
+
+
+@cached_jit(_nrt=False)
+def _measure(places: Array, like: Array) -> Triple:
+    return scan_share(places, like, ZERO, np.int64(1))
+
+
+_LIKE = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Most results are permuted views, which need no copy since the order does not matter."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).contiguous()
+
+
+def measure(tensors: Sequence[Tensor]) -> Magnitudes:
+    dense = [tensor if tensor.is_contiguous() else _in_memory_order(tensor) for tensor in tensors]
+    return Magnitudes(*_measure(jit.places(dense), _LIKE[tensors[0].dtype]))

@@ -2,16 +2,20 @@
 
 from typing import Any, NamedTuple
 
+Number = Any  # A float or a bool, or a tensor that holds one.
+
 
 class Magnitudes(NamedTuple):
     """The least absolute value among some entries, the smallest that is not zero, and the largest."""
 
-    least: Any
-    smallest: Any
-    largest: Any
+    least: Number
+    smallest: Number
+    largest: Number
 
 
-def stays_in_range(results: Any, smallest_term: Any, largest: Any, tiny: float) -> Any:
+def stays_in_range(
+    results: tuple[Number, Number, Number], smallest_term: Number, largest: Number, tiny: float
+) -> Number:
     """Return whether sums of products are right to rounding, and stay so when they are normalized.
 
     Args:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tnlib.kernels.layer_norm import n_features
 from tnlib.rpn.parts import Part
 from tnlib.rpn.processing import Processing, Steps
 from tnlib.sizes import positive
@@ -36,7 +35,7 @@ class Structure(NamedTuple):
 
     @property
     def size(self) -> int:
-        return n_features(self)
+        return sum([math.prod([self.sizes[i] for i in block]) for block in self.blocks])
 
 
 class Expansion(Part):

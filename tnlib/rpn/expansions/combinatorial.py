@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tnlib.compiler.layouts import IndexTable
 from tnlib.kernels.dense import indices
-from tnlib.planning.tables import Table
 from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
 from tnlib.rpn.expansions.densities import log_normal
 from tnlib.sizes import positive
@@ -19,9 +19,11 @@ _MOST_ENTRIES = 10**8
 
 
 @lru_cache(maxsize=16)
-def _subsets(m: int, k: int, with_replacement: bool) -> Table:
+def _subsets(m: int, k: int, with_replacement: bool) -> IndexTable:
     choose = combinations_with_replacement if with_replacement else combinations
-    return Table(np.fromiter(chain.from_iterable(choose(range(m), k)), np.int64).reshape(-1, k))
+    return IndexTable(
+        np.fromiter(chain.from_iterable(choose(range(m), k)), np.int64).reshape(-1, k)
+    )
 
 
 class CombinatorialExpansion(Expansion):

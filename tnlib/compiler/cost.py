@@ -1,0 +1,90 @@
+"""Every estimate of time, and every threshold that chooses between two ways to one result.
+
+Times are in flops of one thread, unless they are called cycles. The figures come from a CPU with
+AVX2. A wrong one costs time, and never changes a result by more than rounding.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from tnlib.compiler.ir import BATCH, Shape, Step, numel
+
+FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much arithmetic.
+FLOPS_PER_CALL = 500_000  # And so does one call of torch.
+FLOPS_PER_CYCLE = 25
+CALLS_PER_STEP = 3  # With its views. Starting the interpreter takes as long as two steps.
+
+# The passes.
+MOST_FACTORS = 8  # A product of more has its exponent split off, and then counts as one.
+MOST_IDLE_BONDS = 6  # Of size 1, on one value. A tensor can have 16 axes on some devices.
+MOST_REGROUPED_PIECES = 2 * 10**7
+FEWEST_CHAIN_SITES = 4  # Fewer are as fast in pairwise steps.
+MOST_PASSTHROUGHS = 8  # More pieces are cheaper through one split of the weights.
+FEWEST_BATCHED_STEPS = 4
+MOST_BATCHED_ELEMENTS = 100_000  # Beyond this, a step's own work outweighs the cost of its call.
+MOST_BROADCAST_SUM = 16  # Up to this length, broadcasting beats many matrix-vector products.
+FEWEST_FUSED_STEPS = 2
+# Bytecode is written from the address of every element of one sample. That pays for a few million
+# elements, or for more if they are spread over many small steps.
+MOST_CELLS, MOST_CELLS_PER_STEP = 1 << 22, 1 << 14
+
+# The kernels. Waking a thread for less than this costs more than it saves.
+MULTIPLY_ADDS_PER_THREAD, CYCLES_PER_THREAD = 400_000, 60_000
+# The portable chain's tree does bond times the arithmetic of its loop, and keeps a matrix for each
+# site and sample, but launches log(sites) kernels. It wins while batch * bond**2 stays below these.
+TREE_LIMIT_ON_CPU, TREE_LIMIT = 4_000, 250_000
+WIDEST_FOR_TRITON = 128  # Wider cores do not fit a program's shared memory.
+CYCLES_PER_TILE, CYCLES_PER_PACKING = 20, 100
+CACHED_CELLS, CYCLES_PER_UNCACHED_CELL = 1 << 17, 1.5
+
+
+def in_torch(steps: Iterable[Step], batch: int = BATCH) -> int:
+    """Return how long some steps take, one call after another."""
+    return sum(
+        step.op.flops(step, batch)
+        + FLOPS_PER_ELEMENT * step.op.traffic(step, batch)
+        + FLOPS_PER_CALL * step.op.n_calls
+        for step in steps
+    )
+
+
+def of_pair(all_sizes: Shape, result: Shape) -> int:
+    """Return how long a product of two operands takes, from the sizes of all their labels."""
+    return 2 * numel(all_sizes) + FLOPS_PER_ELEMENT * numel(result)
+
+
+def work_in_torch(steps: Sequence[Step], batch: int) -> int:
+    """Like ``in_torch`` without the calls. Scratch counts too, and moving data counts twice."""
+    scratch = sum(numel(shape, batch) for step in steps for shape in step.op.scratch(step))
+    work = in_torch(steps, batch) - FLOPS_PER_CALL * len(steps) + FLOPS_PER_ELEMENT * scratch
+    return 2 * work - sum(step.op.flops(step, batch) for step in steps)
+
+
+def interpreter_wins(cycles: float, work: float, n_steps: int, n_inputs: int) -> bool:
+    """Return whether the interpreter beats torch, which takes ``work`` beside its calls."""
+    n_calls_saved = CALLS_PER_STEP * (n_steps - 2) - n_inputs / 8
+    return FLOPS_PER_CYCLE * cycles < FLOPS_PER_CALL * n_calls_saved + work
+
+
+def scalar_cycles(m: int, n: int, k: int) -> int:
+    """Return how long the interpreter takes for ``(m, k) @ (k, n)``, one number at a time."""
+    return CYCLES_PER_TILE + m * k * (8 + 2 * n)
+
+
+def lanes_cycles(m: int, n: int, k: int, n_tiles: int) -> int:
+    """The same where every entry is a vector. One multiply-add of vectors counts as one cycle."""
+    return m * n * (k + 2) + n_tiles * (2 * k + CYCLES_PER_TILE)
+
+
+def column_cycles(m: int, k: int, n_tiles: int) -> int:
+    """The same for numbers times one column of vectors."""
+    return max(m, 4) * k + n_tiles * CYCLES_PER_TILE + 2 * m
+
+
+def packing_cycles(k: int, width: int, is_consecutive: bool) -> int:
+    """Return what it adds to pack ``width`` columns of numbers into that column."""
+    return CYCLES_PER_PACKING + k * (2 if is_consecutive else 4 + 2 * width)
+
+
+def unpacking_cycles(m: int, width: int) -> int:
+    """Return what it adds to scatter the result to columns that are not consecutive."""
+    return m * (6 + 2 * width)

@@ -1,1 +1,0 @@
-"""Decides how to run a recorded contraction, from shapes alone. Nothing here imports torch."""

@@ -1,0 +1,153 @@
+"""A plan bound to its kernels. A run calls them, and measures the values that the plan watches."""
+
+from collections.abc import Sequence
+from itertools import count
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from tnlib.compiler import ops
+from tnlib.compiler.ir import Program, Shape, Step, last_uses
+from tnlib.compiler.plan import complex_inputs, make_plan, result_sizes
+from tnlib.kernels import (  # noqa: F401
+    KERNELS,
+    bridge,
+    bytecode,
+    chain,
+    contraction,
+    dense,
+    implements,
+    layer_norm,
+    scaling,
+)
+from tnlib.kernels.magnitudes import Magnitudes, Report, judge, measure, merged
+from tnlib.linalg.splitting import split_tensor
+from tnlib.linalg.truncation import Truncation
+
+Calls = Sequence[tuple[Step, tuple[int, ...]]]  # Each step, and the values that it uses up.
+_LOW = 2.0**-60  # Products of two that are above this are right, whatever their factors were.
+_keys = count()
+BY_KEY: "WeakValueDictionary[int, Executable]" = WeakValueDictionary()
+
+
+@implements(ops.Split)
+def _split(op: ops.Split, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    rule = Truncation(rank=op.rank, cum_percentage=op.cum_percentage, cutoff=op.cutoff)
+    return split_tensor(op.n_batch, op.n_left, op.mode, op.side, rule, tensor)
+
+
+class Executable:
+    """A compiled program.
+
+    Attributes:
+        recorded: The program as it was given.
+        plan: What the compiler made of it.
+        result_sizes: See ``result_sizes``. None also if two runs may differ.
+        complex_inputs: See ``complex_inputs``.
+        key: Its number in ``BY_KEY``, since a torch operator cannot take an object.
+    """
+
+    def __init__(self, recorded: Program) -> None:
+        self.recorded, self.plan, self.key = recorded, make_plan(recorded), next(_keys)
+        plan, BY_KEY[self.key] = self.plan, self
+        is_random = any(step.op.is_random for step in recorded.steps)
+        self.result_sizes = None if is_random else result_sizes(recorded)
+        self.complex_inputs = complex_inputs(recorded)
+        steps = [*plan.before, *(plan.region.steps if plan.region else ()), *plan.after]
+        calls = list(zip(steps, last_uses(steps, plan.program.output), strict=True))
+        start, stop = len(plan.before), len(steps) - len(plan.after)
+        self._before, self._region, self._after = calls[:start], calls[start:stop], calls[stop:]
+        self._chooser = plan.region and bytecode.Chooser(plan.region, plan.watch.results)
+        made = {value for step in plan.before for value in step.writes} & plan.watch.factors
+        self._late_factors = made.intersection(plan.region.inputs if plan.region else ())
+        self._early_factors = plan.watch.factors - self._late_factors
+        self._numbers = [Magnitudes(1.0, 1 / it, it) for it in plan.watch.numbers]
+        self._multiplies_only_in_region = not any(
+            it.op.n_factors for it in (*plan.before, *plan.after)
+        )
+
+    def interpreter_for(
+        self, shapes: tuple[Shape, ...], tensors: Sequence[Tensor], max_elements: int
+    ) -> "tuple[bytecode.Interpreter, int] | None":
+        """Choose for a region whose inputs have these shapes, and are otherwise like ``tensors``."""
+        if not (self._chooser and max_elements and bridge.suits(tensors)):
+            return None
+        keep, threads = bridge.needs_gradient(tensors), torch.get_num_threads()
+        return self._chooser.choose(shapes, tensors[0].dtype, keep, max_elements, threads)
+
+    def run(self, operands: Sequence[Tensor], max_elements: int) -> tuple[Tensor, list[Report]]:
+        """Return the result in the precision of the operands, and the reports on its range."""
+        plan, watch, choice = self.plan, self.plan.watch, None
+        live = dict(zip(plan.program.inputs, operands, strict=True))
+        state = _State(watch.results, self._early_factors, live)
+        state.call(self._before)
+        if plan.region:
+            inputs = [live[value] for value in plan.region.inputs]
+            choice = self.interpreter_for(tuple([it.shape for it in inputs]), inputs, max_elements)
+            if choice:  # It measures its own inputs.
+                call = bytecode.RegionCall(*choice, self._region_in_torch, state.results)
+                (live[plan.region.output],) = bridge.run(call, inputs)
+            else:
+                state.factors += [measure([live[value]]) for value in self._late_factors]
+                del inputs
+                state.call(self._region)
+            state.call(self._after)
+        result = live[plan.program.output]
+        if watch.results and (result.is_floating_point() or result.is_complex()):
+            found = merged(state.results, state.factors + self._numbers)
+            is_ordinary = watch.n_factors == 2 and type(found.least) is float and found.least > _LOW
+            if not (is_ordinary or (choice and self._multiplies_only_in_region)):
+                found = merged([found], [measure([operands[number] for number in watch.inputs])])
+            state.reports.append(judge(result.dtype, found, *[found] * watch.n_factors))
+        return result, state.reports
+
+    def _region_in_torch(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        assert self.plan.region is not None
+        state = _State(
+            frozenset(), frozenset(), dict(zip(self.plan.region.inputs, inputs, strict=True))
+        )
+        state.call(self._region)
+        return (state.live[self.plan.region.output],)
+
+
+class _State:
+    """The values that a run still needs, and what it has found about their magnitudes."""
+
+    def __init__(
+        self, results: frozenset[int], factors: frozenset[int], live: dict[int, Tensor]
+    ) -> None:
+        self.watched_results, self.watched_factors, self.live = results, factors, live
+        self.results: list[Magnitudes] = []
+        self.factors: list[Magnitudes] = []
+        self.reports: list[Report] = []
+
+    def call(self, calls: Calls) -> None:
+        """Make calls, with autocast off: rounding errors add up over hundreds of factors."""
+        if not calls:
+            return
+        live, first = self.live, self.live[calls[0][0].reads[0]]
+        device = "cpu" if first.is_cpu else first.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.call(calls)
+        for (op, reads, writes, _, _), frees in calls:
+            kernel, given = KERNELS[type(op)], [live[value] for value in reads]
+            made = (
+                kernel(op, *given, reports=self.reports) if op.checks_range else kernel(op, *given)
+            )
+            if isinstance(made, Tensor):
+                live[writes[0]] = made
+            else:
+                live.update(zip(writes, made, strict=True))
+            if writes[0] in self.watched_results:
+                self.results.append(measure([live[writes[0]]]))
+                if isinstance(op, ops.ApplyExponents):
+                    self.factors.append(measure([scaling.half_power(op, *given)]))
+            elif not self.watched_factors.isdisjoint(writes):
+                self.factors.append(
+                    measure([live[it] for it in writes if it in self.watched_factors])
+                )
+            del given, made
+            for value in frees:
+                del live[value]
