@@ -61,6 +61,26 @@ def test_the_default_start_adapts_to_input_that_is_already_embedded(dim, digits)
     assert_unchanged(fresh, before)
 
 
+def test_a_module_of_ones_own_gives_hints(pixels):
+    class Hinting(nn.Linear):
+        suggested_lr, suggested_batch_size, n_samples_to_adapt = 0.5, 10, 7
+
+        def adapt_to(self, x):
+            sizes.append(len(x))
+
+        def suggested_loss(self, output, y):
+            sizes.append(len(output))
+            return output.square().mean()
+
+    sizes = []
+    history = tn.fit(Hinting(16, 3), pixels[0], epochs=1, scheduler="constant", **QUIET)
+    assert (history.lr, sizes) == ([0.5], [7] + [10] * 5)
+    model = nn.Linear(16, 3)
+    model.suggested_weight_decay, before = 10.0, model.weight.norm().item()
+    tn.fit(model, pixels, epochs=20, **QUIET)
+    assert model.weight.norm() < 0.6 * before
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

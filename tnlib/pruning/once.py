@@ -31,6 +31,7 @@ from tnlib.pruning.validation import (
 from tnlib.sizes import positive
 from tnlib.training.cleaning import call
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
+from tnlib.training.hints import hints_of
 from tnlib.training.inference import infer_task
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors, as_source
@@ -178,7 +179,7 @@ def _task(
     model: nn.Module, judge: Source | None, loss: Loss | None, task: TaskName | None
 ) -> Task | None:
     """Return the task, or None if there is nothing to measure."""
-    has_loss = loss is not None or hasattr(unwrapped(model), "suggested_loss")
+    has_loss = loss is not None or hints_of(unwrapped(model)).suggested_loss is not None
     if judge is None or (judge.sample(1)[1] is None and not has_loss):
         return None
     return infer_task(model, judge, loss, task)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.modules import device_of
+from tnlib.training.hints import hints_of
 from tnlib.training.sharing import Share
 
 Results = tuple[Tensor, ...]
@@ -19,7 +20,7 @@ def can_capture(model: nn.Module) -> bool:
     return device_of(model).type == "cuda" and all(
         type(module).__module__.startswith(("tnlib.", "torch.nn."))
         and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-        and isinstance(getattr(module, "embedding", None), nn.Module | None)
+        and isinstance(hints_of(module).embedding, nn.Module | None)
         and getattr(module, "momentum", 0) is not None  # Batch norm then counts on the host.
         for module in model.modules()
     )

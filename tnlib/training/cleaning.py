@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tnlib.models import BornMachine
 from tnlib.modules import device_of, dtype_of, unwrapped
+from tnlib.training.hints import hints_of
 from tnlib.training.integers import IntegerReader, first_layer
 
 Inputs = Any  # A tensor, a list or dict of them, or a tuple with one for each argument.
@@ -94,7 +95,7 @@ class Cleaner:
 
     def __init__(self, model: nn.Module) -> None:
         self.dtype, self.device = dtype_of(model), device_of(model)
-        self.embedding = getattr(first_layer(model), "embedding", None)
+        self.embedding = hints_of(first_layer(model)).embedding
         self.integers = IntegerReader(model)
         self.takes_only_codes = isinstance(first_layer(model), BornMachine)
         self.n_arguments = _n_arguments(unwrapped(model))

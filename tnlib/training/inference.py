@@ -12,6 +12,7 @@ from tnlib.errors import ShapeError
 from tnlib.modules import in_mode, unwrapped
 from tnlib.provenance import provenance_of
 from tnlib.training.cleaning import call
+from tnlib.training.hints import hints_of
 from tnlib.training.processes import World
 from tnlib.training.sources import Source, Tensors
 from tnlib.training.tasks import Loss, Task, TaskName, widened
@@ -34,7 +35,7 @@ def infer_task(
     if task is not None and task not in get_args(TaskName):
         raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
     output, y = _first_outputs(model, source)
-    shape, suggested = tuple(output.shape[1:]), getattr(unwrapped(model), "suggested_loss", None)
+    shape, suggested = tuple(output.shape[1:]), hints_of(unwrapped(model)).suggested_loss
     if loss is None and task is None and suggested is not None:
         return Task(None, shape, suggested, converts=False)
     found = Task(task, shape, loss)

@@ -11,6 +11,7 @@ from tnlib.embeddings import Basis
 from tnlib.models import BornMachine
 from tnlib.modules import unwrapped
 from tnlib.provenance import provenance_of
+from tnlib.training.hints import hints_of
 
 _TAKE_CODES = (Basis, BornMachine, nn.Embedding, nn.EmbeddingBag)
 _BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most counts stay below.
@@ -33,7 +34,7 @@ def first_layer(model: nn.Module) -> nn.Module:
 def n_categories(model: nn.Module) -> float:
     """Return how many codes a model takes: 0 for none, and infinity if that does not show."""
     first = first_layer(model)
-    for module in (first, getattr(first, "embedding", None)):
+    for module in (first, hints_of(first).embedding):
         if isinstance(module, Basis):
             return module.dim
     if isinstance(first, nn.Embedding | nn.EmbeddingBag):
@@ -61,7 +62,7 @@ class IntegerReader:
         settled = provenance_of(model).integers or provenance_of(layer).integers or []
         self.settled = dict(enumerate(settled))
         # Counts could not be meant for an embedding that takes only [0, 1].
-        self.takes_counts = getattr(getattr(layer, "embedding", None), "domain", None) is None
+        self.takes_counts = getattr(hints_of(layer).embedding, "domain", None) is None
         self.readings: dict[int, str] = {}
         self.doubtful: set[int] = set()
 

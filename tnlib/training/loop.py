@@ -13,6 +13,7 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.modules import unwrapped
 from tnlib.sizes import positive
 from tnlib.training import resuming, settings
+from tnlib.training.hints import hints_of
 from tnlib.training.history import History
 from tnlib.training.inference import agreed, check_targets, infer_task
 from tnlib.training.processes import current_world
@@ -115,8 +116,8 @@ def fit(
     if checkpoint is not None and saved is not None:
         world.from_main(lambda: resuming.check_same_run(checkpoint, saved, model, given))
         fill(checkpoint, model, saved.weights, saved.header)
-    elif hasattr(inner := unwrapped(model), "adapt_to"):
-        inner.adapt_to(source.sample(getattr(inner, "n_samples_to_adapt", 256))[0])  # type: ignore[operator]
+    elif (hints := hints_of(unwrapped(model))).adapt_to is not None:
+        hints.adapt_to(source.sample(hints.n_samples_to_adapt)[0])
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
+from tnlib.training.hints import hints_of
+
 _DEFAULT_LR = 3e-3
 _DEFAULT_BATCH_SIZE = 128
 _FEWEST_STEPS_PER_EPOCH = 50
@@ -15,21 +17,26 @@ _WARM_UP = 0.1
 
 def default_batch_size(model: nn.Module, n_samples: int) -> int:
     """Return what the model suggests, or less on small data, so that an epoch has enough steps."""
-    suggestions = (getattr(module, "suggested_batch_size", None) for module in model.modules())
+    suggestions = (hints_of(module).suggested_batch_size for module in model.modules())
     size = next(filter(None, suggestions), _DEFAULT_BATCH_SIZE)
     return min(size, max(16, n_samples // _FEWEST_STEPS_PER_EPOCH))
 
 
 def _groups(model: nn.Module, lr: float | None) -> list[dict[str, Any]]:
     """Give each parameter what its outermost module suggests; rates differ 30-fold by family."""
-    settings: dict[nn.Parameter, tuple[Any, Any]] = {}
-    for module in (module for module in model.modules() if hasattr(module, "suggested_lr")):
-        suggested = (module.suggested_lr, getattr(module, "suggested_weight_decay", 0.0))
-        settings = dict.fromkeys(module.parameters(), suggested) | settings
+    rates: dict[nn.Parameter, float] = {}
+    decays: dict[nn.Parameter, float] = {}
+    for module in model.modules():
+        hints = hints_of(module)
+        rate, decay = hints.suggested_lr, hints.suggested_weight_decay
+        if rate is not None:
+            rates = dict.fromkeys(module.parameters(), rate) | rates
+        if rate is not None or decay is not None:
+            decays = dict.fromkeys(module.parameters(), decay or 0.0) | decays
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-        rate, decay = settings.get(parameter, (_DEFAULT_LR, 0.0))
-        groups.setdefault((lr or rate, decay), []).append(parameter)
+        key = lr or rates.get(parameter, _DEFAULT_LR), decays.get(parameter, 0.0)
+        groups.setdefault(key, []).append(parameter)
     return [{"params": own, "lr": a, "weight_decay": b} for (a, b), own in groups.items()]
 
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from tnlib.errors import TrainingError
 from tnlib.linalg.truncation import Truncation
-from tnlib.models import MPS
+from tnlib.models import MPS, BornMachine
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of
 from tnlib.sizes import positive, readable_bytes
@@ -28,11 +28,7 @@ _SMOOTHING = 0.1
 
 
 def _check(model: Any) -> None:
-    is_plain = (
-        isinstance(model, MPS)
-        and not isinstance(model, Convolutional)
-        and not hasattr(model, "suggested_loss")
-    )
+    is_plain = isinstance(model, MPS) and not isinstance(model, BornMachine | Convolutional)
     if not is_plain or model.boundary != "obc" or len(model.out_features) > 1 or model.n_inputs < 2:
         raise ValueError(
             "sweeps need an MPSLayer or MPS with open ends, two or more inputs, and at most one "
