@@ -49,7 +49,11 @@ def model_header(model: nn.Module) -> dict[str, Any]:
     header: dict[str, Any] = {
         "class": entries[""]["class"],
         "outline": entries,
-        "tensorized": {name: m.config() for name, m in modules if name and type(m) is MPOLinear},
+        "tensorized": {
+            name: architecture.saved_arguments(m)
+            for name, m in modules
+            if name and type(m) is MPOLinear
+        },
         "reparametrized": attachments.reparametrizations(model),
         "tied": attachments.ties(model),
         "frozen": [plain(name) for name, p in model.named_parameters() if not p.requires_grad],

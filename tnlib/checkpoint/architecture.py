@@ -11,7 +11,10 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from tnlib import embeddings, models, rpn
+from tnlib.arguments import arguments_of
 from tnlib.checkpoint.attachments import uncompiled
+from tnlib.graph import TensorNetwork
+from tnlib.rpn.processing import Processing
 
 _TORCH_CLASSES = """
     AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU ConstantPad3d Conv1d Conv2d Dropout
@@ -38,29 +41,24 @@ def _classes() -> dict[str, type[nn.Module]]:
     return found
 
 
-def kept_arguments(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes that are named like the arguments of a module's constructor."""
-    names = list(inspect.signature(type(module).__init__).parameters)[1:]
-    kept = {**vars(module), **module._modules}
-    return {name: kept[name] for name in names if name in kept and name not in ("device", "dtype")}
+def saved_arguments(module: nn.Module) -> dict[str, Any]:
+    """Like ``arguments_of``, but a network may write ``config()`` instead of declaring them."""
+    if isinstance(module, TensorNetwork) and callable(config := getattr(module, "config", None)):
+        return config()
+    found = arguments_of(module).items()
+    return {name: it.arguments() if isinstance(it, Processing) else it for name, it in found}
 
 
 def _arguments(module: nn.Module) -> dict[str, Any]:
-    """Return ``module.config()``, or else the attributes named like its constructor's arguments."""
     if isinstance(module, nn.Sequential):
         return {"layers": dict(module._modules)}
-    if hasattr(module, "config"):
-        return module.config()  # type: ignore[operator]
-    parameters = inspect.signature(type(module)).parameters.values()
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    arguments = {name: getattr(module, name) for name in names if name not in ("device", "dtype")}
-    if "bias" in arguments and not isinstance(arguments["bias"], bool):
-        arguments["bias"] = arguments["bias"] is not None
-    # Leaving defaults out lets a file open under an older torch, which may lack those arguments.
-    defaults = {p.name: p.default for p in parameters if isinstance(p.default, bool | str)}
-    return {
-        name: it for name, it in arguments.items() if name not in defaults or it != defaults[name]
-    }
+    found = saved_arguments(module)
+    if type_before_parametrizations(module).__module__.startswith("torch."):
+        # Leaving defaults out lets a file open under an older torch, which may lack those arguments.
+        for name, parameter in inspect.signature(type(module)).parameters.items():
+            if isinstance(parameter.default, bool | str) and found.get(name) == parameter.default:
+                del found[name]
+    return found
 
 
 def describe(module: nn.Module) -> Any:

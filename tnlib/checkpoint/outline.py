@@ -12,12 +12,11 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from tnlib.checkpoint.architecture import kept_arguments
+from tnlib.checkpoint.architecture import saved_arguments
 from tnlib.checkpoint.attachments import hook_names, is_compiled, name_of, named_modules
 from tnlib.graph import TensorNetwork
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.rpn import Reconciliation
-from tnlib.rpn.parts import Part
 
 Outline = dict[str, dict[str, Any]]
 
@@ -44,12 +43,10 @@ def outline(model: nn.Module) -> Outline:
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
-    settings = kept_arguments(module)
-    if isinstance(module, TensorNetwork | Part) and hasattr(module, "config"):
-        try:
-            settings = {**module.config(), "rewired": False}  # type: ignore[operator]
-        except ValueError:
-            settings = {"rewired": True}
+    try:
+        settings = {**saved_arguments(module), "rewired": False}
+    except ValueError:
+        settings = {"rewired": True}
     if isinstance(module, TensorNetwork):
         settings["n_weights"] = sum(p.numel() for p in module.parameters(recurse=False))
     if isinstance(module, Reconciliation):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlib.arguments import saved
 from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
@@ -22,6 +23,7 @@ from tnlib.sizes import positive, readable_bytes
 
 _MOST_CHANNELS = 1024
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
+_OPTIONS = ("remainder", "bias", "preprocess", "postprocess", "memory_budget")
 
 
 class RPNHead(TensorNetwork):
@@ -54,6 +56,7 @@ class RPNHead(TensorNetwork):
         torch.Size([32, 64])
     """
 
+    saved_arguments = saved(*_BUILT_FROM, *_OPTIONS)
     suggested_batch_size = 64
     suggested_weight_decay = 0.2
 
@@ -214,27 +217,14 @@ class RPNHead(TensorNetwork):
         y = self.postprocess.applied(y).contiguous()
         return y if len(batch) == 1 else y.view(*batch, self.n)
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor arguments of a head that this one's state dict loads into."""
-        names = ("m", "n", "expansion", "reconciliation", "remainder", "channels", "memory_budget")
-        steps = {name: getattr(self, name).arguments() for name in ("preprocess", "postprocess")}
-        return {
-            **{name: getattr(self, name) for name in names},
-            "bias": self.bias is not None,
-            **steps,
-        }
-
     def __repr__(self) -> str:
         parts = [
             self.expansion,
             self.reconciliation,
             *[self.remainder] * (not isinstance(self.remainder, ZeroRemainder)),
         ]
-        steps = [
-            f"{name}={steps}"
-            for name, steps in self.config().items()
-            if name.endswith("process") and steps
-        ]
+        both = {"preprocess": self.preprocess, "postprocess": self.postprocess}
+        steps = [f"{name}={steps}" for name, steps in both.items() if steps.given]
         lines = [
             f"{self.m} -> {self._features.size:,} features -> {self.n}, "
             f"parameters={n_parameters(self):,}",

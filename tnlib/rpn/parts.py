@@ -1,12 +1,11 @@
 """What expansions, reconciliations and remainders have in common."""
 
 import copy
-import inspect
 from typing import Any, TypeVar
 
 from torch import nn
 
-from tnlib.rpn.processing import Processing
+from tnlib.arguments import arguments_of
 
 Self = TypeVar("Self", bound="Part")
 
@@ -31,27 +30,9 @@ class Part(nn.Module):
         part._in_use = True
         return part
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor's arguments."""
-        names: list[str] = []
-        for kind in type(self).__mro__:
-            if "__init__" in vars(kind) and kind is not nn.Module:
-                parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
-                names += [p.name for p in parameters if p.kind != p.VAR_KEYWORD]
-                if all(p.kind != p.VAR_KEYWORD for p in parameters):
-                    break
-        values = {name: getattr(self, name, None) for name in names if name != "args"}
-        return {
-            name: v.arguments() if isinstance(v, Processing) else v for name, v in values.items()
-        }
-
     def __repr__(self) -> str:
-        given = {name: value for name, value in self.config().items() if value is not None}
-        shown = [
-            f"{name}={value!r}"
-            for name, value in given.items()
-            if not (isinstance(value, list) and not value)
-        ]
+        given = [f"{name}={value!r}" for name, value in arguments_of(self).items()]
+        shown = [text for text in given if not text.endswith(("=None", "=[]"))]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

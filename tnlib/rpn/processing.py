@@ -69,6 +69,9 @@ class Processing(nn.Module):
         pairs = zip(self.given, self._modules.values(), strict=True)
         return [step if isinstance(step, str) else module for step, module in pairs]  # type: ignore[misc]
 
+    def __repr__(self) -> str:
+        return repr(self.arguments())
+
     def applied(self, x: Tensor) -> Tensor:
         """Like calling it, but free if there are no steps."""
         return self(x) if self.given else x
