@@ -11,7 +11,7 @@ from tnlib.errors import ShapeError
 from tnlib.models import MPS
 from tnlib.pruning import PruneResult, RetrainResult
 from tnlib.pruning.bonds import find_bonds, sizes_of
-from tnlib.pruning.metrics import from_weights
+from tnlib.pruning.importance import from_weights
 from tnlib.training import History
 
 Axes = Any

@@ -13,7 +13,7 @@ from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.chains import exact
 from tnlib.linalg.splitting import thin_svd
 from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
-from tnlib.pruning.metrics import Factors
+from tnlib.pruning.importance import Factors
 
 
 class Balancing:

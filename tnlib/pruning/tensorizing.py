@@ -11,7 +11,7 @@ from tnlib.checkpoint.attachments import copy_of, named_modules, plain, take_hoo
 from tnlib.models import MPOLinear
 from tnlib.modules import n_parameters
 from tnlib.provenance import Provenance, provenance_of, update_provenance
-from tnlib.pruning.once import budget_of, prune
+from tnlib.pruning.one_shot import budget_of, prune
 from tnlib.training.tasks import TaskName
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from tnlib.pruning.metrics import N_SAMPLES
+from tnlib.pruning.importance import N_SAMPLES
 from tnlib.training.evaluation import Evaluation, measure
 from tnlib.training.processes import World
 from tnlib.training.recording import sketch_of, was_seen

@@ -15,7 +15,7 @@ from tnlib.checkpoint.attachments import copy_of
 from tnlib.devices import DeviceLike, usable
 from tnlib.modules import n_parameters
 from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
-from tnlib.pruning.once import budget_of, prune
+from tnlib.pruning.one_shot import budget_of, prune
 from tnlib.pruning.validation import (
     SeenDataError,
     Split,

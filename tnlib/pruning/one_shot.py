@@ -14,7 +14,7 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.linalg.chains import exact
 from tnlib.modules import in_mode, n_parameters, unwrapped
 from tnlib.provenance import provenance_of, update_provenance
-from tnlib.pruning import metrics
+from tnlib.pruning import importance
 from tnlib.pruning.balancing import Balancing
 from tnlib.pruning.bonds import find_bonds, sizes_of
 from tnlib.pruning.validation import (
@@ -227,9 +227,9 @@ def _prune(
     )
 
 
-def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> metrics.Factors:
+def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> importance.Factors:
     if sample is None:
-        return metrics.from_weights(find_bonds(model))
+        return importance.from_weights(find_bonds(model))
     x = sample.sample(sample.n_samples)[0]
     with torch.no_grad(), in_mode(model, False):
         output = call(model, sample.sample(1)[0])
@@ -242,7 +242,7 @@ def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> met
     ]
     for parameter in frozen:
         parameter.requires_grad_(True)
-    factors = metrics.from_data(model, find_bonds(model), x, are_logits)
+    factors = importance.from_data(model, find_bonds(model), x, are_logits)
     for parameter in frozen:
         parameter.requires_grad_(False)
     return factors
