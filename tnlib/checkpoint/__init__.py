@@ -14,7 +14,6 @@ from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
-from tnlib.graph.state import SHAPES, shape_table
 from tnlib.models import MPOLinear
 from tnlib.provenance import Provenance, provenance_of, update_provenance
 
@@ -143,14 +142,7 @@ def fill(
 
 
 def _load_state(model: nn.Module, state: Mapping[str, Tensor], assign: bool = False) -> None:
-    state = attachments.in_own_names(model, state)
-    for name, module in model.named_modules():
-        # Masked or parametrized shards cannot be cut into cores, and load as they are if they fit.
-        if isinstance(module, TensorNetwork) and module._shards.keys() - module._parameters.keys():
-            key = f"{name}.{SHAPES}".lstrip(".")
-            if torch.equal(state[key], shape_table(module)):
-                del state[key]
-    model.load_state_dict(state, assign=assign)
+    model.load_state_dict(attachments.in_own_names(model, state), assign=assign)
 
 
 def _prepare(model: nn.Module, header: Header) -> None:

@@ -37,7 +37,7 @@ def _substitute(old: Sequence[Node], new: Sequence[Node], name: str) -> None:
 
 def _update(node: Node, result: Node) -> None:
     """Give a leaf the values of ``result``. It stays the same object."""
-    tensor = result._values().detach().contiguous().clone()
+    tensor = result.require_tensor().detach().contiguous().clone()
     node.unset_tensor()
     node.__class__, node._shape = Node, tuple(tensor.shape)
     node._assign(tensor)

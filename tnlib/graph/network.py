@@ -39,6 +39,31 @@ class TensorNetwork(NodeRegistry):
         super().__init__()
         self.__dict__["name"] = name or type(self).__name__.lower()
 
+    def _like(self) -> Tensor:
+        """Return a tensor with the dtype and device of the first node that has one."""
+        for node in self._nodes.values():
+            if node._storage is not None:
+                return self._whole(node._storage.key)
+        return next(self.parameters(), torch.empty(0))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the nodes. A subclass may assign an attribute of its own by this name."""
+        return self.__dict__["dtype"] if "dtype" in self.__dict__ else self._like().dtype
+
+    @dtype.setter
+    def dtype(self, value: torch.dtype) -> None:
+        self.__dict__["dtype"] = value
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the nodes. A subclass may assign an attribute of its own by this name."""
+        return self.__dict__["device"] if "device" in self.__dict__ else self._like().device
+
+    @device.setter
+    def device(self, value: torch.device) -> None:
+        self.__dict__["device"] = value
+
     def set_data_nodes(self, input_edges: Sequence[Edge] = (), num_batch_edges: int = 1) -> None:
         """Connect a data node, with the axes ``(*batch, feature)``, to each of ``input_edges``.
 
@@ -66,7 +91,8 @@ class TensorNetwork(NodeRegistry):
         for node in list(self._data_nodes.values()):
             self.delete_node(node)
 
-    def _ensure_data_nodes(self) -> None:
+    def ensure_data_nodes(self) -> None:
+        """Call ``set_data_nodes()``, unless there are data nodes already."""
         with recording_lock:
             if not self._data_nodes:
                 self.set_data_nodes()
@@ -79,12 +105,14 @@ class TensorNetwork(NodeRegistry):
         """
         if inputs.capture(self, data):
             return
-        self._ensure_data_nodes()
+        self.ensure_data_nodes()
         nodes, tensors = list(self._data_nodes.values()), inputs.as_tensors(data)
         axis = inputs.site_axis(nodes, [t.shape for t in tensors], not isinstance(data, Tensor))
-        for node, tensor in zip(
-            nodes, tensors if axis is None else tensors[0].unbind(axis), strict=True
-        ):
+        self._hold_data(tensors if axis is None else tensors[0].unbind(axis))
+
+    def _hold_data(self, tensors: Sequence[Tensor]) -> None:
+        """Put a tensor into each data node, unchecked."""
+        for node, tensor in zip(self._data_nodes.values(), tensors, strict=True):
             node._value = tensor
 
     def contract(self, *args: Any, **options: Any) -> Node:
@@ -95,7 +123,7 @@ class TensorNetwork(NodeRegistry):
         if data is None:
             return replay.Call(self, [], False, method, args, options)
         if not self._data_nodes:
-            ensure = TensorNetwork._ensure_data_nodes
+            ensure = TensorNetwork.ensure_data_nodes
             (torch.compiler.disable(ensure) if torch.compiler.is_compiling() else ensure)(self)
         if type(self).add_data is not TensorNetwork.add_data:
             data = self._through_add_data(data)
@@ -135,7 +163,7 @@ class TensorNetwork(NodeRegistry):
     def _example(self) -> Any:
         """Return a blank input with the shapes that the data nodes have."""
         if type(self).set_data_nodes is not TensorNetwork.set_data_nodes:
-            self._ensure_data_nodes()
+            self.ensure_data_nodes()
         like = next(self.parameters(), torch.empty(0))
         blanks = [like.new_zeros(node.shape) for node in self._data_nodes.values()]
         if len(blanks) < 2 or len({blank.shape for blank in blanks}) > 1:
@@ -160,6 +188,11 @@ class TensorNetwork(NodeRegistry):
         recording, operands = replay.recording_for(call)
         max_elements = self.memory_budget // operands[0].element_size()
         return Explanation(explain(recording.executable, operands, int(batch_size), max_elements))
+
+    def check_budget(self, n_bytes: int) -> None:
+        """Raise ``MemoryError`` if a temporary of this size would exceed ``memory_budget``."""
+        if n_bytes > self.memory_budget:
+            raise MemoryError(self._over_budget(readable_bytes(n_bytes)))
 
     def _over_budget(self, needed: str) -> str:
         return (

@@ -111,7 +111,7 @@ class Node(Described, Operators):
 
     def _become_leaf(self, name: str, network: "TensorNetwork") -> None:
         """Turn a result into a leaf, which takes over the edges that it borrowed."""
-        tensor, self._value, self._role, self._stem = self._values(), None, _LEAF, name
+        tensor, self._value, self._role, self._stem = self.require_tensor(), None, _LEAF, name
         self._own(self._ports)
         network._add(self, name)
         network._store(self, tensor.detach().contiguous())
@@ -171,7 +171,11 @@ class Node(Described, Operators):
         """Return what operations work on: the tensor, or its symbol while recording."""
         active = recorder()
         if active is None:
-            return self._values() if self._storage is None else self._network._read(self._storage)
+            return (
+                self.require_tensor()
+                if self._storage is None
+                else self._network._read(self._storage)
+            )
         if self._storage is not None:
             return active.stored(self._network, self._storage, self._stems)
         if self in active.data or isinstance(self._value, Symbol):
@@ -184,8 +188,22 @@ class Node(Described, Operators):
             raise ValueError(f"node {self._name!r} is empty; {remedy} first")
         return tensor
 
-    def _values(self) -> Tensor:
+    def require_tensor(self) -> Tensor:
+        """Return the values, or raise if there are none. Of a packed node, they are a plain view."""
         return self._required(self._tensor())
+
+    def parameter_slice(self) -> tuple[Tensor, slice]:
+        """Return the parameter or buffer that holds this leaf, and the leaf's place in it.
+
+        ``whole.flatten()[place]`` are its values. Unless it is packed, that is all of ``whole``.
+        """
+        storage = self._stored()
+        start = storage.piece[0] if storage.piece else 0
+        return self._network._whole(storage.key), slice(start, start + self.numel())
+
+    def shares_tensor(self) -> bool:
+        """Return whether another leaf uses this one's tensor."""
+        return self._storage is not None and self._storage.n_nodes > 1
 
     def _tensor(self) -> Tensor | None:
         refuse_while_recording(f"reading the tensor of {self._name!r}")

@@ -70,16 +70,16 @@ class Operators:
 
     def sum(self: Any, axis: Axes = None) -> Tensor:
         """Return the sum over ``axis`` (default: all), as a plain tensor."""
-        return self._values().sum(self._positions(axis))
+        return self.require_tensor().sum(self._positions(axis))
 
     def mean(self: Any, axis: Axes = None) -> Tensor:
         """Return the mean over ``axis`` (default: all), as a plain tensor."""
-        return self._values().mean(self._positions(axis))
+        return self.require_tensor().mean(self._positions(axis))
 
     def std(self: Any, axis: Axes = None) -> Tensor:
         """Return the standard deviation over ``axis`` (default: all), as a plain tensor."""
-        return self._values().std(self._positions(axis))
+        return self.require_tensor().std(self._positions(axis))
 
     def norm(self: Any, p: float = 2, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Return the ``p``-norm of the entries over ``axis`` (default: all), as a plain tensor."""
-        return torch.linalg.vector_norm(self._values(), p, self._positions(axis), keepdim)
+        return torch.linalg.vector_norm(self.require_tensor(), p, self._positions(axis), keepdim)

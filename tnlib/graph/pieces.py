@@ -29,13 +29,17 @@ class Piece(Tensor):
     @staticmethod
     def of(node: "Node") -> "Piece":
         with torch.inference_mode(False), torch.enable_grad():  # It may be kept, and used later.
-            piece = node._values().as_subclass(Piece)
+            piece = node.require_tensor().as_subclass(Piece)
         piece._node = node
         return piece
 
     def is_current(self, node: "Node") -> bool:
         """Return whether this is still the memory that ``node`` uses."""
-        return self._node is node and node._storage is not None and self.is_set_to(node._values())
+        return (
+            self._node is node
+            and node._storage is not None
+            and self.is_set_to(node.require_tensor())
+        )
 
     def _place(self) -> tuple[Tensor, Storage]:
         """Return the flat parameter, and a copy of the place in it."""
@@ -114,7 +118,7 @@ def _require_grad(piece: Piece, requires_grad: bool = True) -> Tensor:
     if piece._place()[0].requires_grad == requires_grad:
         return piece
     node.network._unpack()
-    return node._values().requires_grad_(requires_grad)
+    return node.require_tensor().requires_grad_(requires_grad)
 
 
 def _register_hook(piece: Piece, hook: Callable[[Tensor], Tensor | None]) -> Any:

@@ -151,7 +151,7 @@ class NodeRegistry(TensorStore):
         node._storage = Storage(self._put(node._name, tensor, node.is_parameter()))
         self._changed()
 
-    def _store_all(self, tensors: Mapping["Node", "Tensor | Node"], packed: bool) -> None:
+    def init_tensors(self, tensors: Mapping["Node", "Tensor | Node"], packed: bool) -> None:
         """Give all the parameter nodes their first tensors, or those of the nodes that they map to."""
         own = {node: tensor for node, tensor in tensors.items() if isinstance(tensor, Tensor)}
         for node, tensor in own.items():
@@ -254,6 +254,13 @@ class NodeRegistry(TensorStore):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._shards:
             destination[prefix + state.SHAPES] = state.shape_table(self)
+
+    def _has_all_tensors(self, state_dict: Mapping[str, Tensor], prefix: str) -> bool:
+        """Return whether a state dict has the tensor of every node, packed or not."""
+        keys = (
+            prefix + key_for(node.name, node.is_parameter()) for node in self._owners().values()
+        )
+        return prefix + state.SHAPES in state_dict or all(key in state_dict for key in keys)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         try:

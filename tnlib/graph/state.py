@@ -55,6 +55,10 @@ def adapt(network: "NodeRegistry", state: dict[str, Any], prefix: str) -> None:
         ValueError: If the state does not fit. The network is then unchanged.
     """
     table = state.pop(prefix + SHAPES, None)
+    if network._shards.keys() - network._parameters.keys():
+        if table is not None and table.tolist() != shape_table(network).tolist():
+            raise ValueError("masked or parametrized weights cannot take nodes of other shapes")
+        return  # They cannot be cut into nodes, and load as they are.
     owners = network._owners()
     keys = {
         storage: prefix + (key_for(node.name, True) if storage.piece else storage.key)

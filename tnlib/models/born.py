@@ -82,7 +82,7 @@ class BornMachine(MPS):
         cores = mixture_cores(self._categories(x).long().cpu(), self.n_categories, n_chains)
         with torch.no_grad():
             for node, core in zip(self._mats_env, cores, strict=True):
-                values = node._values().normal_(0, _NOISE / 100)
+                values = node.require_tensor().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
 
     def _summary(self) -> InputSummary:

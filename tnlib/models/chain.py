@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, fills
+from tnlib.graph.wiring import join_chain
 from tnlib.linalg import chains
 from tnlib.linalg.scales import Cores, with_scale
 from tnlib.linalg.splitting import check_mode
@@ -148,8 +149,7 @@ class Chain(EmbeddedNetwork):
         for site, core in enumerate(cores):
             nodes.append(ParamNode(core.shape, names[: core.ndim], f"mats_env_node_({site})", self))
             tensors[nodes[-1]] = core if sources[site] == site else nodes[sources[site]]
-        for a, b in pairwise(nodes):
-            a._ports[2].join(b._ports[0])
+        join_chain(nodes, right=2, left=0)
         if boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
@@ -159,7 +159,7 @@ class Chain(EmbeddedNetwork):
             nodes[-1]["right"] ^ self._right_node["left"]
             for node in (self._left_node, self._right_node):
                 tensors[node] = fills.fill(node.shape, "copy", core.device, core.dtype)
-        self._store_all(tensors, packed)
+        self.init_tensors(tensors, packed)
 
     @property
     def mats_env(self) -> list[Node]:
@@ -231,7 +231,7 @@ class Chain(EmbeddedNetwork):
         """Return the tensor of each node, for cores in the form of ``flat_cores``."""
         new = {node: cores[0].new_ones(1) for node in (self._left_node, self._right_node) if node}
         for node, core in zip(self._mats_env, cores, strict=True):
-            _, phys, _, *output = node._sizes()
+            _, phys, _, *output = node.shape
             new[node] = core.unflatten(1, (phys, *output)).movedim(-1, 2)
         return new
 

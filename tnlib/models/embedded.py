@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from tnlib.embeddings import Basis
 from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork
-from tnlib.graph.state import SHAPES
-from tnlib.graph.storage import key_for
 from tnlib.linalg.scales import Cores, with_scale
 from tnlib.models.input_summary import InputSummary, summarize
 from tnlib.models.input_weights import divided
@@ -108,7 +106,7 @@ class EmbeddedNetwork(TensorNetwork):
         inputs = self._summary()
         cores = self._default_cores(inputs, like)
         first = next(iter(cores))
-        self._store_all({node: cores.get(node, first) for node in self._nodes.values()}, packed)
+        self.init_tensors({node: cores.get(node, first) for node in self.nodes.values()}, packed)
         self._divide_inputs(inputs.input_weights)
         self._mark_start()
 
@@ -142,7 +140,7 @@ class EmbeddedNetwork(TensorNetwork):
             torch.default_generator.manual_seed(hash(self._fingerprint))  # Copies adapt alike.
             cores = self._default_cores(inputs, self._like().new_empty(0, device="cpu"))
             for node, core in cores.items():
-                node._values().copy_(core)
+                node.require_tensor().copy_(core)
         self._divide_inputs(inputs.input_weights)
         self._fingerprint = None
 
@@ -153,13 +151,13 @@ class EmbeddedNetwork(TensorNetwork):
         if not isinstance(x, Tensor) or not self.n_inputs:
             return None
         x = x if self.embedding is None else self.embedding(self._flattened(x))
-        self._ensure_data_nodes()
-        shapes = {(self.n_inputs, node.size(-1)) for node in self._data_nodes.values()}
+        self.ensure_data_nodes()
+        shapes = {(self.n_inputs, node.size(-1)) for node in self.data_nodes.values()}
         fits = {x.shape[self.n_batches :]} == shapes and x.numel() and x.isfinite().all()
         return x.flatten(0, -2) if fits else None
 
     def _check_factorizable(self, cores: Sequence[Node]) -> None:
-        if len({node._storage for node in cores}) < len(cores):
+        if any(node.shares_tensor() for node in cores):
             raise ValueError(
                 "a uniform model has one shared core, so its bonds cannot change apart"
             )
@@ -168,10 +166,6 @@ class EmbeddedNetwork(TensorNetwork):
     def _check_finite(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             raise ValueError("the model has weights that are NaN or infinite")
-
-    def _like(self) -> Tensor:
-        """Return a tensor with the dtype and device of the cores."""
-        return next(node for node in self._nodes.values() if node.is_leaf())._like()
 
     def _with_scale(self, cores: Cores, log_scale: float, site: int | None) -> Cores:
         """Multiply a scale into one core, or spread it if that is None or should not hold it."""
@@ -190,16 +184,10 @@ class EmbeddedNetwork(TensorNetwork):
             weights = weights.detach().to(dtype, copy=True).to(like.device)
         self.input_weights = weights
 
-    def _is_whole(self, state_dict: Mapping[str, Any], prefix: str) -> bool:
-        """Return whether a state has all cores, so that its lack of ``input_weights`` counts."""
-        nodes = self._owners().values()
-        keys = (prefix + key_for(node.name, node.is_parameter()) for node in nodes)
-        return prefix + SHAPES in state_dict or all(key in state_dict for key in keys)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         before, n_errors = self.input_weights, len(rest[-1])
         weights = state_dict.get(prefix + "input_weights")
-        if weights is not None or self._is_whole(state_dict, prefix):
+        if weights is not None or self._has_all_tensors(state_dict, prefix):
             self._divide_inputs(weights)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if len(rest[-1]) > n_errors:

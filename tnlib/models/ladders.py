@@ -7,20 +7,7 @@ from torch import Tensor
 
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node
-
-
-def twins(nodes: Sequence[Node], conjugate: bool = False) -> list[Node]:
-    """Return stand-ins for nodes, joined among themselves as the nodes are, and to nothing else."""
-    copies = [(node.conj() if conjugate else node).alias() for node in nodes]
-    ports = {
-        old: new
-        for node, copy in zip(nodes, copies, strict=True)
-        for old, new in zip(node._ports, copy._ports, strict=True)
-    }
-    for old, new in ports.items():
-        if old.is_first and old.partner in ports:
-            new.join(ports[old.partner])
-    return copies
+from tnlib.graph.wiring import aliases
 
 
 def product(nodes: Sequence[Node]) -> Node:
@@ -43,10 +30,10 @@ def zipped(*rails: Sequence[Node]) -> Node:
 def closed_twins(
     nodes: Sequence[Node], left: Node | None, right: Node | None, conjugate: bool = False
 ) -> list[Node]:
-    """Like ``twins`` for a chain, with its boundary vectors absorbed into its ends."""
+    """Like ``aliases`` for a chain, with its boundary vectors absorbed into its ends."""
     if left is None or right is None:
-        return twins(nodes, conjugate)
-    first, *sites, last = twins([left, *nodes, right], conjugate)
+        return aliases(nodes, conjugate)
+    first, *sites, last = aliases([left, *nodes, right], conjugate)
     sites[0] = first @ sites[0]
     sites[-1] = sites[-1] @ last
     return sites
@@ -61,10 +48,10 @@ def ordered(node: Node, edges: Sequence[Edge]) -> Node:
 def applied(operator: Sequence[Node], blocks: Sequence[Node], outputs: Sequence[Edge]) -> Node:
     """Apply an operator to the ``outputs`` of a chain."""
     _check_sites(operator, outputs)
-    ports, between, order = {edge._port for edge in outputs}, iter(operator), []
-    for block, twin in zip(blocks, twins(blocks), strict=True):
+    wanted, between, order = set(outputs), iter(operator), []
+    for block, twin in zip(blocks, aliases(blocks), strict=True):
         order.append(twin)
-        for axis in (axis for axis, port in enumerate(block._ports) if port in ports):
+        for axis in (axis for axis, edge in enumerate(block.edges) if edge in wanted):
             order.append(next(between))
             twin[axis] ^ order[-1]["input"]
     return ordered(product(order), [core["output"] for core in operator])
@@ -96,18 +83,18 @@ def marginal(
         middle = [Node(axes_names=("input", "output"), tensor=matrix).alias() for matrix in each]
     if matrices is not None or operator is not None:
         _check_sites(middle, outputs)
-    bra, ket = twins(blocks, conjugate=True), twins(blocks)
-    ports, between, order = {edge._port for edge in outputs}, iter(middle), []
+    bra, ket = aliases(blocks, conjugate=True), aliases(blocks)
+    wanted, between, order = set(outputs), iter(middle), []
     for block, top, bottom in zip(blocks, bra, ket, strict=True):
         order.append(top)
-        for axis, port in zip(bottom.axes, block._ports, strict=True):
+        for axis, edge in zip(bottom.axes, block.edges, strict=True):
             if axis.is_batch():
                 axis.name = "ket_batch"
-            elif port in ports and middle:
+            elif edge in wanted and middle:
                 order.append(next(between))
                 top[axis.num] ^ order[-1]["input"]
                 order[-1]["output"] ^ bottom[axis.num]
-            elif port in ports:
+            elif edge in wanted:
                 top[axis.num] ^ bottom[axis.num]
         order.append(bottom)
     result = product(order)

@@ -1,7 +1,6 @@
 """Matrix product operators, and batches of states for them to act on."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Node, TensorNetwork, fills
 from tnlib.graph.node import Device
+from tnlib.graph.wiring import aliases, join_chain
 from tnlib.models.chain import Chain, check_boundary, closed, compact, core_shapes, span
-from tnlib.models.ladders import halved, ordered, twins
+from tnlib.models.ladders import halved, ordered
 from tnlib.models.uniform import repeated
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
 
@@ -46,8 +46,7 @@ class MPSData(TensorNetwork):
             Node((1,) * n_batches + shape, names, f"mats_env_node_({site})", self, data=True)
             for site, shape in enumerate(shapes)
         ]
-        for a, b in pairwise([*self.mats_env, self.mats_env[0]]):  # Open ends close at size 1.
-            a._ports[-1].join(b._ports[-3])
+        join_chain([*self.mats_env, self.mats_env[0]], -1, -3)  # Open ends close at size 1.
         if tensors is not None:
             self.add_data(tensors)
 
@@ -67,7 +66,9 @@ class MPSData(TensorNetwork):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return compact([node._values() for node in self.mats_env], self.boundary, self.n_batches)
+        return compact(
+            [node.require_tensor() for node in self.mats_env], self.boundary, self.n_batches
+        )
 
     def add_data(self, data: Any) -> None:
         """Hold these cores."""
@@ -80,8 +81,7 @@ class MPSData(TensorNetwork):
                 f"expected one batch of {self.boundary} cores with phys_dim {self.phys_dim}, "
                 f"got the shapes {[tuple(core.shape) for core in data]}"
             )
-        for node, core in zip(self.mats_env, cores, strict=True):
-            node._value = core
+        self._hold_data(cores)
 
 
 class MPO(Chain):
@@ -164,11 +164,11 @@ class MPO(Chain):
         """
         cores = self.twins()
         if mps is None:
-            inputs = twins(list(self._data_nodes.values()))
+            inputs = aliases(list(self.data_nodes.values()))
         else:
             if mps.phys_dim != self.in_dim:
                 raise ShapeError(f"expected states with phys_dim {self.in_dim}, got {mps.phys_dim}")
-            inputs = mps.twins() if isinstance(mps, Chain) else twins(mps.mats_env)
+            inputs = mps.twins() if isinstance(mps, Chain) else aliases(mps.mats_env)
         if not inputs:
             raise ValueError("an MPO needs data, or mps=")
         for core, node in zip(cores, inputs, strict=True):

@@ -148,7 +148,7 @@ class MPOLinear(Chain):
         return matrix[: self.out_features, : self.in_features]
 
     def contract(self) -> Node:
-        result = product([*self._data_nodes.values(), *self._mats_env])
+        result = product([*self.data_nodes.values(), *self._mats_env])
         return ordered(result, [node["output"] for node in self._mats_env])
 
     def _example(self) -> list[Tensor]:

@@ -183,7 +183,7 @@ class MPS(State):
     def _fresh(
         self, method: str | None, inputs: InputSummary, options: dict[str, float], like: Tensor
     ) -> dict[Node, Tensor]:
-        shapes = [node._sizes() for node in self._mats_env]
+        shapes = [node.shape for node in self._mats_env]
         cores = self._initial(
             shapes, self.boundary, method, inputs, options, like.device, like.dtype
         )
@@ -248,9 +248,9 @@ class MPS(State):
 
     def _blocks(self, renormalize: bool) -> list[Node]:
         """Return the chain as output cores, and the products of the inputs between them."""
-        if self._in_features and not self._data_nodes:
+        if self._in_features and not self.data_nodes:
             raise ValueError("the model has input sites, so it needs data")
-        data = dict(zip(self.in_env, self._data_nodes.values(), strict=True))
+        data = dict(zip(self.in_env, self.data_nodes.values(), strict=True))
         nodes = [node for node in (self.left_node, *self._mats_env, self.right_node) if node]
         outputs, blocks = set(self.out_env), []
         for is_output, group in groupby(nodes, outputs.__contains__):

@@ -78,16 +78,16 @@ class PEPS(EmbeddedNetwork):
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
         for i, row in enumerate(self.grid):
             for j, node in enumerate(row):
-                if "right" in node._stems:
+                if "right" in node.axes_names:
                     node["right"] ^ row[(j + 1) % n_cols]["left"]
-                if "down" in node._stems:
+                if "down" in node.axes_names:
                     node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
         self._start(torch.empty(0, device=device, dtype=dtype), packed)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         nodes = [node for row in self.grid for node in row][: 1 if self._is_uniform else None]
         neutral = inputs.neutral_of(self.in_dim)
-        return {node: _initial(node._sizes(), neutral, like) for node in nodes}
+        return {node: _initial(node.shape, neutral, like) for node in nodes}
 
     def _site(self, i: int, j: int) -> Node:
         (across, along) = self.bond_dim
@@ -125,9 +125,9 @@ class PEPS(EmbeddedNetwork):
         """
         if from_side not in _SIDES:
             raise ValueError(f"from_side must be one of {_SIDES}, got {from_side!r}")
-        if not self._data_nodes:
+        if not self.data_nodes:
             raise ValueError("a PEPS needs data")
-        data, by_rows = iter(self._data_nodes.values()), from_side in ("up", "down")
+        data, by_rows = iter(self.data_nodes.values()), from_side in ("up", "down")
         lines = [[product([node @ next(data)]) for node in row] for row in self.grid]
         lines = lines if by_rows else [list(column) for column in zip(*lines, strict=True)]
         lines = lines[::-1] if from_side in ("down", "right") else lines
@@ -174,9 +174,10 @@ def _absorbed(edge: Sequence[Node], line: Sequence[Node], max_bond: int) -> list
     carried: list[Node] = []
     for i in range(len(line) - 1):
         block = product([*carried, edge[i], line[i]])
-        ahead = {port for node in (*edge[i + 1 :], *line[i + 1 :]) for port in node._ports}
+        rest = (*edge[i + 1 :], *line[i + 1 :])
+        ahead = {axis for node in rest for axis, _ in block.is_connected_to(node)}
         bonds = [axis for axis in block.axes if not axis.is_batch()]
-        onward = [axis for axis in bonds if block._ports[axis.num].partner in ahead]
+        onward = [axis for axis in bonds if axis in ahead]
         behind = [axis for axis in bonds if axis not in onward]
         site, *carried = block.split(behind, onward, side="right", rank=max_bond)
         result.append(site)

@@ -134,7 +134,7 @@ class Tree(EmbeddedNetwork):
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         cores = {
-            node: _linear_core(node._sizes(), layer is self.layers[-1], like)
+            node: _linear_core(node.shape, layer is self.layers[-1], like)
             for layer in self.layers
             for node in layer
         }
@@ -174,7 +174,7 @@ class Tree(EmbeddedNetwork):
 
     def contract(self, inline: bool = False) -> Node:
         """Return the output. ``inline`` is accepted and ignored; the planner chooses the order."""
-        results = list(self._data_nodes.values())
+        results = list(self.data_nodes.values())
         if not results:
             raise ValueError("a tree needs data")
         for layer in self.layers:
@@ -200,7 +200,9 @@ class Tree(EmbeddedNetwork):
         nodes = [node for layer in self.layers for node in layer]
         self._check_factorizable(nodes)
         bonds, count = [edge.size() for edge in self.bonds()], self.n_parameters()
-        before = [[chains.exact(node._values()).clone() for node in layer] for layer in self.layers]
+        before = [
+            [chains.exact(node.require_tensor()).clone() for node in layer] for layer in self.layers
+        ]
         cores, log_scale = trees.canonical_form(
             before, None if mode == "qr" else rule, random_signs=mode == "svdr"
         )
@@ -242,7 +244,7 @@ class UTree(Tree):
             return super()._default_cores(inputs, like)
         # The core's output must look like an input, since the same core takes it.
         basis = _affine_basis(inputs, first.size(0))
-        core = _on_inputs(_pooling_core(first._sizes(), like), {len(basis): basis})
+        core = _on_inputs(_pooling_core(first.shape, like), {len(basis): basis})
         return {first: core @ basis.inverse().T.to(core)}
 
     def config(self) -> dict[str, Any]:

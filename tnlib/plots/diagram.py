@@ -117,7 +117,7 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
     if not isinstance(network, TensorNetwork) or not network.leaf_nodes:
         raise ValueError(f"expected a TensorNetwork with nodes, got {type(network).__name__}")
     if type(network).set_data_nodes is not TensorNetwork.set_data_nodes:
-        network._ensure_data_nodes()
+        network.ensure_data_nodes()
     graph = _graph(network)
     at = _positions(graph)
     low, high = np.min(list(at.values()), 0) - 0.8, np.max(list(at.values()), 0) + 0.8

@@ -69,7 +69,7 @@ class Balancing:
             if rank < self.sizes[i]:
                 kept = [directions[:, :rank] for directions in self._directions[i]]
                 for (node, axis), matrix in zip(bond, _projectors(*kept), strict=True):
-                    tensor = tensors[node] if node in tensors else exact(node._values())
+                    tensor = tensors[node] if node in tensors else exact(node.require_tensor())
                     tensors[node] = (tensor.movedim(axis, -1) @ matrix).movedim(-1, axis)
         by_network: dict[TensorNetwork, dict[Node, Tensor]] = defaultdict(dict)
         for node, tensor in tensors.items():

@@ -45,7 +45,8 @@ def find_bonds(model: nn.Module) -> list[Bond]:
     ]
     bonds, own = [], own_parameters(model)
     for layer in layers:
-        held = {node for node in layer.leaf_nodes.values() if id(node._like()) not in own}
+        leaves = layer.leaf_nodes.values()
+        held = {n for n in leaves if n.dtype is None or id(n.parameter_slice()[0]) not in own}
         if layer.packed and any(node.is_parameter() for node in held):
             continue  # All its cores are packed anew together.
         for edge in layer.prunable_bonds():  # type: ignore[operator]

@@ -57,9 +57,10 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], x: Any, are_logits: bool)
     That takes ordinary backward passes, whatever the network and whatever surrounds it.
     """
     ends = [first for first, _ in bonds]
-    wholes = list({id(end.node._like()): end.node._like() for end in ends}.values())
+    places = [end.node.parameter_slice() for end in ends]
+    wholes = list({id(whole): whole for whole, _ in places}.values())
     positions = {id(whole): i for i, whole in enumerate(wholes)}
-    cores = [end.as_matrix(end.node._values().detach()).T for end in ends]
+    cores = [end.as_matrix(end.node.require_tensor().detach()).T for end in ends]
     moments: list[Any] = [0] * len(bonds)
     group_size = max(1, _MOST_ELEMENTS // sum(whole.numel() for whole in wholes))
     with in_mode(model, False), torch.enable_grad():
@@ -67,8 +68,8 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], x: Any, are_logits: bool)
         while group := list(islice(gradients, group_size)):
             stacks = [torch.stack(grads).flatten(1) for grads in zip(*group, strict=True)]
             for i, (end, core) in enumerate(zip(ends, cores, strict=True)):
-                start = (end.node._stored().piece or (0,))[0]
-                grads = stacks[positions[id(end.node._like())]][:, start : start + core.numel()]
+                whole, place = places[i]
+                grads = stacks[positions[id(whole)]][:, place]
                 j = exact(
                     core @ end.as_matrix(grads.unflatten(1, end.node.shape or (1,)), 1).conj()
                 )
@@ -92,7 +93,7 @@ def from_weights(bonds: Sequence[Bond]) -> Factors:
     This orthogonalizes towards every bond, so the spectra are Schmidt values. It is exact on
     chains and trees, and an approximation where bonds form loops.
     """
-    tensors = {node: exact(node._values()) for node in nodes_of(bonds)}
+    tensors = {node: exact(node.require_tensor()) for node in nodes_of(bonds)}
     across = {end: other for bond in bonds for end, other in (bond, bond[::-1])}
     ends_at: dict[Node, list[End]] = defaultdict(list)
     for end in across:

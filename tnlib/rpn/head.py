@@ -98,7 +98,6 @@ class RPNHead(TensorNetwork):
         self._channels = [self._add_weight(factors, channel) for channel in range(channels)]
         for i, size in enumerate(self._features.sizes):
             Node((1, size), ("batch", "feature"), f"factor_{i}", self, data=True)
-        self._first_node = next(iter(self._channels[0].values()))
         self.pack()
         self.bias = nn.Parameter(torch.zeros(n)) if bias else None
         self.to(device=device, dtype=dtype)
@@ -117,9 +116,7 @@ class RPNHead(TensorNetwork):
 
     def _check_budget(self, factors: dict[str, Factor], dtype: torch.dtype | None) -> None:
         counts = [*self._features.sizes, *[math.prod(f.shape) for f in factors.values()]]
-        needed = max(counts) * (dtype or torch.get_default_dtype()).itemsize
-        if needed > self.memory_budget:
-            raise MemoryError(self._over_budget(readable_bytes(needed)))
+        self.check_budget(max(counts) * (dtype or torch.get_default_dtype()).itemsize)
 
     def _over_budget(self, needed: str) -> str:
         return (
@@ -160,13 +157,8 @@ class RPNHead(TensorNetwork):
 
     def to_dense(self, channel: int = 0) -> Tensor:
         """Form one channel's ``(n, D)`` weight."""
-        needed = self.n * self._features.size * self._like().element_size()
-        if needed > self.memory_budget:
-            raise MemoryError(self._over_budget(readable_bytes(needed)))
-        return self.weight(channel).to_dense()._values()
-
-    def _like(self) -> Tensor:
-        return self._first_node._like()
+        self.check_budget(self.n * self._features.size * self._like().element_size())
+        return self.weight(channel).to_dense().require_tensor()
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the ranks of the weight."""
@@ -174,7 +166,7 @@ class RPNHead(TensorNetwork):
 
     def contract(self) -> Node:
         """Return the mean over the channels of the weight times the features."""
-        data = list(self._data_nodes.values())
+        data = list(self.data_nodes.values())
         features = Factorized([Block([data[i] for i in block]) for block in self._features.blocks])
         return (
             features.through_layer_norm(self._times) if self._normalizes else self._times(features)

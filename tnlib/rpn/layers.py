@@ -49,7 +49,9 @@ class RPNLayer(nn.Module):
         self.n = sum(head.n for head in heads) if fusion == "concat" else heads[0].n
         if fusion == "learned":
             self.head_weights = nn.Parameter(
-                heads[0]._like().new_full((len(heads),), 1 / len(heads))
+                torch.full(
+                    (len(heads),), 1 / len(heads), dtype=heads[0].dtype, device=heads[0].device
+                )
             )
 
     def forward(self, x: Tensor) -> Tensor:

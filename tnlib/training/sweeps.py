@@ -12,7 +12,7 @@ from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS, BornMachine
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of
-from tnlib.sizes import positive, readable_bytes
+from tnlib.sizes import positive
 from tnlib.training.diagnosis import likely_cause
 from tnlib.training.evaluation import measure
 from tnlib.training.history import History
@@ -38,7 +38,7 @@ def _check(model: Any) -> None:
         model.in_features != sorted(model.in_features)
         or model.renormalize
         or model.n_batches != 1
-        or model._like().is_complex()
+        or model.dtype.is_complex
     ):
         raise ValueError(
             "sweeps need a real model with inputs in order, one batch axis, and no renormalize"
@@ -86,9 +86,7 @@ def fit_sweeps(
         raise ValueError(f"cutoff must be in [0, 1), got {cutoff}")
     whole = as_source(data, model)
     source, held_out = hold_out(whole, validation)
-    needed = source.n_samples * model.n_inputs * max_bond * model._like().element_size()
-    if needed > model.memory_budget:
-        raise MemoryError(model._over_budget(readable_bytes(needed)))
+    model.check_budget(source.n_samples * model.n_inputs * max_bond * model.dtype.itemsize)
     settled, (x, y) = infer_task(model, whole, loss, task), source.sample(source.n_samples)
     settled.check(y)
     if held_out is not None:
