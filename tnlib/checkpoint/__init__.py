@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tnlib.checkpoint import architecture, attachments, files
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
+from tnlib.checkpoint.codec import Json, decode, encode
 from tnlib.checkpoint.files import PathLike
 from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
@@ -17,7 +18,7 @@ from tnlib.graph import TensorNetwork
 from tnlib.models import MPOLinear
 from tnlib.provenance import Provenance, provenance_of, update_provenance
 
-TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
+_TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
 Header = Mapping[str, Any]
 _NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
 _BAD_CONTENT = (
@@ -74,7 +75,7 @@ def model_header(model: nn.Module) -> dict[str, Any]:
 
 def model_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors that belong to the model, named as if none of it were compiled."""
-    return {plain(name): t for name, t in tensors.items() if not name.startswith(TRAINING_PREFIX)}
+    return {plain(name): t for name, t in tensors.items() if not name.startswith(_TRAINING_PREFIX)}
 
 
 def save(model: nn.Module, path: PathLike) -> None:
@@ -83,8 +84,36 @@ def save(model: nn.Module, path: PathLike) -> None:
     tnlib's models and torch's common layers are saved with their architecture. Of any other
     module, or one with hooks, only the weights are, and ``load`` needs ``into=``.
     """
-    header = model_header(model)
-    files.write(path, header, {plain(name): t for name, t in model.state_dict().items()})
+    files.write(path, model_header(model), model_state(model.state_dict()))
+
+
+def save_run(model: nn.Module, path: PathLike, state: object) -> None:
+    """Like ``save``, with the state that ``fit`` needs to go on."""
+    tensors = model_state(model.state_dict())
+
+    def store(value: object) -> Json:
+        if not isinstance(value, Tensor):
+            kind = type(value).__name__
+            raise TypeError(f"a checkpoint cannot hold the {kind} in this optimizer or scheduler")
+        name = f"{_TRAINING_PREFIX}{len(tensors)}"
+        tensors[name] = value
+        return {"tensor": name}
+
+    files.write(path, {**model_header(model), "training": encode(state, store)}, tensors)
+
+
+def read_run(path: PathLike) -> tuple[dict[str, Json], dict[str, Tensor], Any]:
+    """Return the header, the model's tensors and the state of a file from ``save_run``."""
+    header, tensors = files.read(path)
+    if "training" not in header:
+        raise CheckpointError(
+            f"{path} is a model, but no checkpoint of fit; load it with tnlib.load"
+        )
+    return (
+        header,
+        model_state(tensors),
+        decode(header["training"], lambda it: tensors[it["tensor"]]),
+    )
 
 
 def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = None) -> nn.Module:

@@ -2,10 +2,9 @@
 
 import inspect
 from collections import OrderedDict
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -13,6 +12,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from tnlib import embeddings, models, rpn
 from tnlib.arguments import arguments_of
 from tnlib.checkpoint.attachments import uncompiled
+from tnlib.checkpoint.codec import Json, decode, encode
 from tnlib.graph import TensorNetwork
 from tnlib.rpn.processing import Processing
 
@@ -41,7 +41,7 @@ def _classes() -> dict[str, type[nn.Module]]:
     return found
 
 
-def saved_arguments(module: nn.Module) -> dict[str, Any]:
+def saved_arguments(module: nn.Module) -> dict[str, object]:
     """Like ``arguments_of``, but a network may write ``config()`` instead of declaring them."""
     if isinstance(module, TensorNetwork) and callable(config := getattr(module, "config", None)):
         return config()
@@ -49,73 +49,60 @@ def saved_arguments(module: nn.Module) -> dict[str, Any]:
     return {name: it.arguments() if isinstance(it, Processing) else it for name, it in found}
 
 
-def _arguments(module: nn.Module) -> dict[str, Any]:
-    if isinstance(module, nn.Sequential):
-        return {"layers": dict(module._modules)}
-    found = saved_arguments(module)
-    if type_before_parametrizations(module).__module__.startswith("torch."):
-        # Leaving defaults out lets a file open under an older torch, which may lack those arguments.
-        for name, parameter in inspect.signature(type(module)).parameters.items():
-            if isinstance(parameter.default, bool | str) and found.get(name) == parameter.default:
-                del found[name]
-    return found
+def _without_defaults(kind: type, arguments: dict[str, object]) -> dict[str, object]:
+    """Leave out torch's default flags, so that an older torch, which may lack them, opens a file."""
+    parameters = inspect.signature(kind).parameters.values()
+    defaults = [(p.name, p.default) for p in parameters if isinstance(p.default, bool | str)]
+    return dict(pair for pair in arguments.items() if pair not in defaults)
 
 
-def describe(module: nn.Module) -> Any:
+def describe(model: nn.Module) -> Json:
     """Return the JSON form of a module. A module that occurs twice is stored once."""
     names = {kind: name for name, kind in _classes().items()}
     seen: dict[nn.Module, int] = {}
 
-    def encode(value: Any) -> Any:
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, np.generic):
-            return value.item()
+    def each(values: Mapping[str, object]) -> Json:
+        return {name: encode(value, other) for name, value in values.items()}
+
+    def other(value: object) -> Json:
         if isinstance(value, torch.Tensor):  # Its values are in the state dict.
             return {"empty": list(value.shape)}
-        if isinstance(value, tuple):
-            return {"tuple": [encode(item) for item in value]}
-        if isinstance(value, list | nn.ModuleList):
-            return [encode(item) for item in value]
-        if isinstance(value, dict):
-            return {"dict": {name: encode(item) for name, item in value.items()}}
-        value = uncompiled(value)
-        kind = type_before_parametrizations(value)
+        if isinstance(value, nn.ModuleList):
+            return encode(list(value), other)
+        module = uncompiled(value)
+        kind = type_before_parametrizations(module)
         if kind not in names:
             raise Undescribable(f"a {kind.__name__}")
-        if value in seen:
-            return {"same": seen[value]}
-        arguments = {name: encode(item) for name, item in _arguments(value).items()}
-        seen[value] = len(seen)
+        if module in seen:
+            return {"same": seen[module]}
+        if kind is nn.Sequential:
+            arguments = {"layers": {"dict": each(module._modules)}}
+        elif names[kind].startswith("nn."):
+            arguments = each(_without_defaults(kind, arguments_of(module)))
+        else:
+            arguments = each(saved_arguments(module))
+        seen[module] = len(seen)
         return {"class": names[kind], "arguments": arguments}
 
-    return encode(module)
+    return other(model)
 
 
-def build(description: Any) -> nn.Module:
+def build(description: Json) -> nn.Module:
     """Invert ``describe``. The weights are not meaningful."""
     built: list[nn.Module] = []
 
-    def decode(value: Any) -> Any:
-        if isinstance(value, list):
-            return [decode(item) for item in value]
-        if not isinstance(value, dict):
-            return value
+    def other(value: Json) -> object:
         if "empty" in value:
             return torch.empty(value["empty"])
-        if "tuple" in value:
-            return tuple(decode(value["tuple"]))
-        if "dict" in value:
-            return {name: decode(item) for name, item in value["dict"].items()}
         if "same" in value:
             return built[value["same"]]
         if value["class"] not in _classes():
             raise ValueError(f"the class {value['class']!r} is unknown; a newer tnlib may have it")
-        kind, arguments = _classes()[value["class"]], decode({"dict": value["arguments"]})
+        kind, arguments = _classes()[value["class"]], decode({"dict": value["arguments"]}, other)
         if "device" in arguments:  # It would escape the meta device, and allocate.
             raise ValueError("an architecture cannot name a device")
         is_sequence = kind is nn.Sequential
         built.append(kind(OrderedDict(arguments["layers"])) if is_sequence else kind(**arguments))
         return built[-1]
 
-    return decode(description)
+    return decode(description, other)

@@ -1,7 +1,6 @@
 """Checkpoints of a run: a model file that also holds all that training needs to go on."""
 
 import random
-from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib import checkpoint
-from tnlib.checkpoint import TRAINING_PREFIX, files
+from tnlib.checkpoint import files
 from tnlib.errors import CheckpointError
 from tnlib.training.randomness import set_states, state_of
 from tnlib.training.settings import Settings, differences
@@ -44,46 +43,6 @@ def restore_random_state(state: dict[str, Any], device: torch.device, own: Seque
         set_states(own, state["own"])
 
 
-def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        name = f"{TRAINING_PREFIX}{len(tensors)}"
-        tensors[name] = value
-        return {"tensor": name}
-    if isinstance(value, dict):
-        items = [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]
-        return {"counter" if isinstance(value, Counter) else "dict": items}
-    if isinstance(value, list | tuple):
-        items = [_encode(item, tensors) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise TypeError(
-        f"a checkpoint cannot hold the {type(value).__name__} in this optimizer or scheduler"
-    )
-
-
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "tensor":
-        return tensors[content]
-    items = _decode(content, tensors)
-    if kind == "tuple":
-        return tuple(items)
-    return Counter(dict(items)) if kind == "counter" else dict(items)
-
-
-def write(path: files.PathLike, model: nn.Module, state: dict[str, Any]) -> None:
-    tensors = checkpoint.model_state(model.state_dict())
-    header = {**checkpoint.model_header(model), "training": _encode(state, tensors)}
-    files.write(path, header, tensors)
-
-
 def read(path: files.PathLike | None, resume: bool) -> Saved | None:
     """Return the run to go on from, or None to start one."""
     if path is None:
@@ -95,12 +54,7 @@ def read(path: files.PathLike | None, resume: bool) -> Saved | None:
         return None
     if not resume:
         raise FileExistsError(f"{path} exists; pass resume=True to go on from it, or remove it")
-    header, tensors = files.read(path)
-    if "training" not in header:
-        raise CheckpointError(
-            f"{path} is a model, but no checkpoint of fit; load it with tnlib.load"
-        )
-    return Saved(header, checkpoint.model_state(tensors), _decode(header["training"], tensors))
+    return Saved(*checkpoint.read_run(path))
 
 
 def check_same_run(

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from tnlib.checkpoint import model_state
+from tnlib.checkpoint import model_state, save_run
 from tnlib.checkpoint.attachments import in_own_names
 from tnlib.checkpoint.files import PathLike
 from tnlib.modules import device_of, in_training
@@ -135,7 +135,7 @@ class Run:
             "scheduler": None if scheduler is None else scheduler.state_dict(),
             "random": self.world.gathered(generators),
         }
-        self.world.from_main(lambda: resuming.write(path, self.model, state))
+        self.world.from_main(lambda: save_run(self.model, path, state))
 
     def restore(self, state: dict[str, Any]) -> None:
         self.seed = state["seed"]
