@@ -16,7 +16,7 @@ from tnlib.checkpoint import attachments, files
 from tnlib.embeddings import Fourier, Poly
 from tnlib.models import MPS, MPSLayer
 from tnlib.provenance import provenance_of, update_provenance
-from tnlib.training.seen import seen_by
+from tnlib.training.leakage import seen_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 compiled = partial(torch.compile, backend="eager")

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import tnlib as tn
 from tests.helpers import assert_unchanged, count, snapshot
 from tnlib.pruning.validation import judged, passes
+from tnlib.training.data import as_source
+from tnlib.training.distributed import World
 from tnlib.training.evaluation import Evaluation
-from tnlib.training.processes import World
-from tnlib.training.sources import as_source
 from tnlib.training.tasks import Task
 
 fit = partial(tn.fit, epochs=1, progress=False)

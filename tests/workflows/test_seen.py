@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tnlib.provenance import provenance_of
-from tnlib.training.seen import Sketch, Sketcher, overlaps, remember, row_hashes, seen_by
+from tnlib.training.leakage import Sketch, Sketcher, overlaps, remember, row_hashes, seen_by
 
 
 def sketch(*batches) -> Sketch:

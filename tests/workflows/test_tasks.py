@@ -81,7 +81,7 @@ def test_a_given_task_wins_and_every_batch_is_checked(counts):
 def test_labels_are_checked_before_they_reach_the_device():
     y = torch.arange(40) % 3
     y[-1] = 3
-    source = tn.training.sources.as_source(
+    source = tn.training.data.as_source(
         loader(torch.rand(40, 4), y), nn.Linear(4, 3, device="meta")
     )
     with pytest.raises(ValueError, match="from 0 to 2"):

@@ -15,10 +15,10 @@ from tnlib.cli.inputs import Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
 from tnlib.pruning.validation import SeenDataError
 from tnlib.training import Evaluation
-from tnlib.training.inference import infer_task
-from tnlib.training.processes import current_world
-from tnlib.training.recording import was_seen
-from tnlib.training.sources import as_source
+from tnlib.training.data import as_source
+from tnlib.training.distributed import current_world
+from tnlib.training.leakage import was_seen
+from tnlib.training.tasks import infer_task
 
 EMBEDDINGS = {
     "poly": lambda dim: tn.embeddings.Poly(dim - 1),

@@ -17,7 +17,7 @@ from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
 from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
-from tnlib.training.cleaning import call, length, parts, select
+from tnlib.training.batches import call, length, parts, select
 
 Factors = list[tuple[Tensor, Tensor]]
 

@@ -28,13 +28,12 @@ from tnlib.pruning.validation import (
     unseen_share,
 )
 from tnlib.sizes import positive
+from tnlib.training.data import Loader, Source, as_source
+from tnlib.training.distributed import World, current_world
 from tnlib.training.evaluation import Evaluation
 from tnlib.training.history import History
-from tnlib.training.inference import infer_task
-from tnlib.training.loop import fit, training_data
-from tnlib.training.processes import World, current_world
-from tnlib.training.sources import Loader, Source, as_source
-from tnlib.training.tasks import Loss, TaskName
+from tnlib.training.tasks import Loss, TaskName, infer_task
+from tnlib.training.trainer import fit, training_data
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
 

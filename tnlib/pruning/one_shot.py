@@ -29,13 +29,12 @@ from tnlib.pruning.validation import (
     unseen_share,
 )
 from tnlib.sizes import positive
-from tnlib.training.cleaning import call
+from tnlib.training.batches import call
+from tnlib.training.data import Source, Tensors, as_source
+from tnlib.training.distributed import World
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.hints import hints_of
-from tnlib.training.inference import infer_task
-from tnlib.training.processes import World
-from tnlib.training.sources import Source, Tensors, as_source
-from tnlib.training.tasks import Loss, Task, TaskName
+from tnlib.training.tasks import Loss, Task, TaskName, infer_task
 
 
 @dataclass(frozen=True, repr=False)

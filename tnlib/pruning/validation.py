@@ -7,11 +7,18 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from tnlib.pruning.importance import N_SAMPLES
+from tnlib.training.data import Source, Tensors
+from tnlib.training.distributed import World
 from tnlib.training.evaluation import Evaluation, measure
-from tnlib.training.processes import World
-from tnlib.training.recording import sketch_of, was_seen
-from tnlib.training.seen import Sketch, Sketcher, overlaps, remember, seen_by
-from tnlib.training.sources import Source, Tensors
+from tnlib.training.leakage import (
+    Sketch,
+    Sketcher,
+    overlaps,
+    remember,
+    seen_by,
+    sketch_of,
+    was_seen,
+)
 from tnlib.training.tasks import Task
 
 _MOST_COMPARED = 2**17  # Rows that are compared one by one, where both data sets are at hand.
@@ -41,7 +48,7 @@ class Split(NamedTuple):
 
 
 def sample_of(source: Source) -> Tensors:
-    return Tensors(source.clean, source.sample(N_SAMPLES))
+    return Tensors(source.convert, source.sample(N_SAMPLES))
 
 
 def _share_rows(source: Tensors, judge: Source) -> bool:

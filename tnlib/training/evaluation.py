@@ -11,15 +11,13 @@ from torch import Tensor, nn
 
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
+from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
-from tnlib.training.cleaning import Batch, call, joined, moved, row_shapes
-from tnlib.training.diagnosis import likely_cause
-from tnlib.training.inference import infer_task
-from tnlib.training.processes import World
-from tnlib.training.sharing import Share, shares
-from tnlib.training.sources import Source, as_source
-from tnlib.training.tasks import Loss, Task, TaskName
+from tnlib.training.batches import Batch, Inputs, call, joined, moved, parts, row_shapes
+from tnlib.training.data import Source, as_source
+from tnlib.training.distributed import Share, World, shares
+from tnlib.training.tasks import Loss, Task, TaskName, infer_task
 
 BATCH_SIZE = 1024
 _MOST_OUTPUTS = 2**26  # That are kept for one call of a user's loss.
@@ -153,3 +151,24 @@ def evaluate(
     if math.isnan(result.loss):
         raise TrainingError(f"the loss is NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}")
     return result
+
+
+_STARTUP_STEPS = 2
+
+
+def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:
+    """Return a sentence on what probably made the outputs at this step non-finite or zero."""
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        return "Some of the model's weights are NaN or infinite."
+    largest = max(float(part.abs().max()) for part in parts(x))
+    if largest > 20:
+        return f"The inputs reach {largest:.3g}; scale them to [0, 1]."
+    if step >= _STARTUP_STEPS:
+        return "The learning rate is probably too high; pass a smaller lr."
+    if any(isinstance(module, EmbeddedNetwork) for module in model.modules()):
+        return (
+            "The initialization probably does not suit the embedding, so a long product of cores "
+            "overflows or vanishes. Use the default init_method with embedding=..., or "
+            "renormalize=True, and inputs in [0, 1]."
+        )
+    return "Check the model's initialization, and the scale of the inputs and targets."

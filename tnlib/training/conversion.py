@@ -1,78 +1,115 @@
-"""Converts data, as users pass it, into what a model takes."""
+"""What integer inputs mean: category codes, pixels, or plain values."""
 
 import inspect
 import math
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tnlib.embeddings import Basis
 from tnlib.models import BornMachine
 from tnlib.modules import device_of, dtype_of, unwrapped
+from tnlib.provenance import provenance_of
+from tnlib.training.batches import Batch, length, like, parts
 from tnlib.training.hints import hints_of
-from tnlib.training.integers import IntegerReader, first_layer
 
-Inputs = Any  # A tensor, a list or dict of them, or a tuple with one for each argument.
-Batch = tuple[Inputs, Tensor | None]
-
-
-def call(model: Callable[..., Any], x: Inputs) -> Any:
-    return model(*x) if isinstance(x, tuple) else model(x)
+_TAKE_CODES = (Basis, BornMachine, nn.Embedding, nn.EmbeddingBag)
+_BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most counts stay below.
+_FIXES = "pass x / 255 for pixels, or x.float() for counts or a mask"
 
 
-def parts(x: Inputs) -> list[Tensor]:
-    return [x] if isinstance(x, Tensor) else list(x.values() if isinstance(x, dict) else x)
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that a model applies in turn, without those that only reshape."""
+    model = unwrapped(model)
+    if inspect.getattr_static(model, "forward") is nn.Sequential.forward:
+        return [layer for child in model.children() for layer in _layers(child)]
+    return [] if isinstance(model, nn.Flatten | nn.Unflatten | nn.Identity) else [model]
 
 
-def like(x: Inputs, tensors: list[Tensor]) -> Inputs:
-    """Invert ``parts``: return the tensors, held as ``x`` holds its own."""
-    if isinstance(x, Tensor):
-        return tensors[0]
-    return dict(zip(x, tensors, strict=True)) if isinstance(x, dict) else type(x)(tensors)
+def first_layer(model: nn.Module) -> nn.Module:
+    """Return the module that gets the model's input, with at most its shape changed."""
+    return next(iter(_layers(model)), model)
 
 
-def each(x: Inputs, function: Callable[[Tensor], Tensor]) -> Inputs:
-    return function(x) if isinstance(x, Tensor) else like(x, [function(it) for it in parts(x)])
+def n_categories(model: nn.Module) -> float:
+    """Return how many codes a model takes: 0 for none, and infinity if that does not show."""
+    first = first_layer(model)
+    for module in (first, hints_of(first).embedding):
+        if isinstance(module, Basis):
+            return module.dim
+    if isinstance(first, nn.Embedding | nn.EmbeddingBag):
+        return first.num_embeddings
+    if isinstance(first, BornMachine):
+        return first.n_categories
+    for layer in _layers(model):
+        if any(isinstance(module, _TAKE_CODES) for module in layer.modules()):
+            return math.inf
+        if next(layer.parameters(), None) is not None:
+            break  # What follows it gets floats.
+    return 0
 
 
-def length(x: Inputs) -> int:
-    return len(parts(x)[0])
+class IntegerReader:
+    """Converts the integers of a model's inputs. Their values can be refused, but pick no meaning.
 
+    Attributes:
+        readings: By the input's position, ``"pixels"`` or ``"values"`` if it had integers.
+        doubtful: The positions of uint8 inputs that nothing has yet shown to be pixels.
+    """
 
-def select(batch: Batch, rows: Any) -> Batch:
-    """Return some rows of a batch, by a slice or by an index tensor."""
+    def __init__(self, model: nn.Module) -> None:
+        self.n_categories, layer = n_categories(model), first_layer(model)
+        settled = provenance_of(model).integers or provenance_of(layer).integers or []
+        self.settled = dict(enumerate(settled))
+        # Counts could not be meant for an embedding that takes only [0, 1].
+        self.takes_counts = getattr(hints_of(layer).embedding, "domain", None) is None
+        self.readings: dict[int, str] = {}
+        self.doubtful: set[int] = set()
 
-    def pick(tensor: Tensor) -> Tensor:
-        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+    def __call__(self, x: Tensor, position: int, dtype: torch.dtype) -> Tensor:
+        if self.n_categories:
+            return self._codes(x.long())
+        if x.dtype == torch.bool:
+            return x.to(dtype)
+        settled = self.readings.get(position) or self.settled.get(position)
+        if x.dtype != torch.uint8 and settled == "pixels":
+            raise ValueError(
+                f"the model takes uint8 pixels, divided by 255, but x is {x.dtype}; {_FIXES}"
+            )
+        if x.dtype != torch.uint8 or settled == "values":
+            self.readings[position] = "values"
+            return x.to(dtype)
+        if not settled:
+            self.doubtful.add(position)
+        if position in self.doubtful and x.numel() and int(x.max()) >= _BRIGHT:
+            self.doubtful.remove(position)
+            if self.takes_counts and x.ndim < 3:
+                message = f"x is uint8, so it is taken for pixels and divided by 255; {_FIXES}"
+                warnings.warn(message, stacklevel=1)
+        self.readings[position] = "pixels"
+        return x.to(dtype).div_(255)
 
-    return each(batch[0], pick), None if batch[1] is None else pick(batch[1])
+    def _codes(self, x: Tensor) -> Tensor:
+        if x.numel() and self.n_categories < math.inf:
+            low, high = map(int, x.aminmax())
+            if low < 0 or high >= self.n_categories:
+                raise ValueError(
+                    f"the model takes integers from 0 to {self.n_categories - 1} as categories, but "
+                    f"x runs from {low} to {high}; scale or binarize pixels first, as in "
+                    "x / 255 or x > 127"
+                )
+        return x
 
-
-def moved(batch: Batch, device: torch.device | str) -> Batch:
-    x, y = batch
-    return each(x, lambda part: part.to(device)), None if y is None else y.to(device)
-
-
-def joined(batches: Sequence[Batch]) -> Batch:
-    xs, ys = zip(*batches, strict=True)
-    x = like(xs[0], [torch.cat(same) for same in zip(*map(parts, xs), strict=True)])
-    return x, None if ys[0] is None else torch.cat(ys)
-
-
-def row_shapes(batch: Batch) -> tuple[torch.Size, ...]:
-    """Return what batches must have in common to be joined."""
-    return tuple(part.shape[1:] for part in (*parts(batch[0]), batch[1]) if part is not None)
-
-
-def checksum(tensors: Iterable[Tensor | None], start: int = 0) -> int:
-    for tensor in tensors:
-        if tensor is not None:
-            values = tensor.resolve_conj().cpu().flatten().contiguous()
-            start = zlib.crc32(values.view(torch.uint8).numpy().data, start)
-    return start
+    def check(self) -> None:
+        """Raise if an input has been read to its end, and did not look like pixels."""
+        if self.doubtful:
+            raise ValueError(
+                f"x is uint8, which means pixels from 0 to 255, but it stays below {_BRIGHT}; {_FIXES}"
+            )
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -90,7 +127,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
-class Cleaner:
+class Converter:
     """Converts inputs and targets for one model, and refuses what it cannot use."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -9,6 +9,7 @@ row whose hash is small enough can be looked up exactly.
 
 import base64
 import math
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.provenance import provenance_of, update_provenance
+from tnlib.training.data import Source
+from tnlib.training.distributed import World
+from tnlib.training.tasks import Task
 
 _N_HASHES = 1024
 _CHUNK = 2**17  # Values that are hashed at a time, so that they stay in cache.
@@ -163,3 +167,39 @@ def overlaps(seen: Sketch, data: Sketch) -> bool:
         return False
     surprise = matched * math.log(share / chance)  # Chernoff's bound on the binomial tail.
     return surprise + (new and new * math.log((1 - share) / (1 - chance))) > _EVIDENCE
+
+
+def record(model: nn.Module, task: Task, source: Source, shards: list[Sketch]) -> None:
+    """Note in a model's provenance that it has learnt from some data."""
+    readings = source.convert.integers.readings
+    integers = [readings.get(position) for position in range(max(readings, default=-1) + 1)]
+    update_provenance(model, integers=integers or None)
+    if task.name is not None:
+        update_provenance(model, task=task.name)
+    remember(model, *shards)
+
+
+def sketch_of(source: Source) -> Sketch:
+    sketcher = Sketcher()
+    for x, _ in source.peek():
+        sketcher.add(x)
+    return sketcher.sketch()
+
+
+def was_seen(model: nn.Module, data: Source) -> bool:
+    """Return whether a model, or any part of it, is known to have been trained on some data."""
+    sketch = sketch_of(data)
+    return any(overlaps(seen_by(module), sketch) for module in model.modules())
+
+
+def is_seen(model: nn.Module, held_out: Source | None, world: World) -> bool:
+    """Return whether the model has been trained on the validation data, and if so, say so."""
+    if held_out is None or not any(world.gathered(was_seen(model, held_out))):
+        return False
+    if world.is_main:
+        warnings.warn(
+            "the model has been trained on the validation data, so its figures are kept as "
+            "seen_loss and seen_accuracy; give validation data that it has never seen",
+            stacklevel=1,
+        )
+    return True

@@ -19,8 +19,9 @@ from torch.utils.data import (
 )
 
 from tnlib.sizes import positive
-from tnlib.training.cleaning import Batch, Cleaner, joined, length, moved, parts, row_shapes, select
-from tnlib.training.randomness import generators_of, preserved
+from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
+from tnlib.training.conversion import Converter
+from tnlib.training.rng import generators_of, preserved
 
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
 _BATCH_SIZE = 128  # Of a stream or a data set, where nothing else gives one.
@@ -33,10 +34,10 @@ class Source:
     is_stream = False  # Whether its samples have no positions.
     generators: Sequence[Any] = ()  # Its own random generators.
 
-    def __init__(self, clean: Cleaner, n_samples: int) -> None:
+    def __init__(self, convert: Converter, n_samples: int) -> None:
         if not n_samples:
             raise ValueError("the data has no samples")
-        self.clean, self.n_samples = clean, n_samples
+        self.convert, self.n_samples = convert, n_samples
 
     def fetch(self, rows: Tensor) -> Batch:
         raise NotImplementedError
@@ -45,7 +46,7 @@ class Source:
         raise NotImplementedError
 
     def _on_device(self, batch: Batch) -> Batch:
-        return moved(batch, self.clean.device)
+        return moved(batch, self.convert.device)
 
     def n_batches(self, batch_size: int) -> int:
         return len(_batch_sizes(self.n_samples, batch_size))
@@ -100,14 +101,14 @@ def _batch_sizes(n_samples: int, batch_size: int) -> list[int]:
 class Tensors(Source):
     """Samples in memory. They stay on the model's device if they fit there."""
 
-    def __init__(self, clean: Cleaner, batch: Batch) -> None:
-        super().__init__(clean, length(batch[0]))
-        fits = clean.device.type != "cuda" or (
+    def __init__(self, convert: Converter, batch: Batch) -> None:
+        super().__init__(convert, length(batch[0]))
+        fits = convert.device.type != "cuda" or (
             3 * sum(part.nbytes for part in parts(batch[0]))
-            < torch.cuda.mem_get_info(clean.device)[0]
+            < torch.cuda.mem_get_info(convert.device)[0]
         )
         self.all = self._on_device(batch) if fits else batch
-        self.home = clean.device if fits else parts(batch[0])[0].device
+        self.home = convert.device if fits else parts(batch[0])[0].device
 
     def _order(self, seed: int | None) -> Tensor:
         return super()._order(seed).to(self.home)
@@ -116,7 +117,7 @@ class Tensors(Source):
         return select(self.all, rows)
 
     def subset(self, rows: Tensor) -> Source:
-        return Tensors(self.clean, self.fetch(rows))
+        return Tensors(self.convert, self.fetch(rows))
 
     def batches(
         self, batch_size: int, seed: int | None = None, check: Check | None = None
@@ -132,18 +133,18 @@ class Tensors(Source):
 class Items(Source):
     """A map-style ``Dataset``. It is read again in each epoch, so its random transforms work."""
 
-    def __init__(self, clean: Cleaner, dataset: Any, collate: Any = default_collate) -> None:
-        super().__init__(clean, len(dataset))
+    def __init__(self, convert: Converter, dataset: Any, collate: Any = default_collate) -> None:
+        super().__init__(convert, len(dataset))
         self.dataset, self.collate = dataset, collate
         self.generators = generators_of(*_layers(dataset))
 
     def fetch(self, rows: Tensor) -> Batch:
-        return self.clean(
+        return self.convert(
             self.collate([self.dataset[row] for row in rows.tolist()]), is_collated=True
         )
 
     def subset(self, rows: Tensor) -> Source:
-        return Items(self.clean, Subset(self.dataset, rows.tolist()), self.collate)
+        return Items(self.convert, Subset(self.dataset, rows.tolist()), self.collate)
 
 
 def _layers(dataset: Any) -> list[Any]:
@@ -153,8 +154,8 @@ def _layers(dataset: Any) -> list[Any]:
 class Loader(Source):
     """A ``DataLoader``, which makes its own batches in its own order."""
 
-    def __init__(self, clean: Cleaner, loader: DataLoader[Any]) -> None:
-        self.clean, self.loader, self.count = clean, loader, 0
+    def __init__(self, convert: Converter, loader: DataLoader[Any]) -> None:
+        self.convert, self.loader, self.count = convert, loader, 0
         outer = [loader.sampler, loader.batch_sampler]
         self.samplers = [*outer, *(getattr(sampler, "sampler", None) for sampler in outer)]
         self.is_stream = isinstance(loader.dataset, IterableDataset)
@@ -164,7 +165,7 @@ class Loader(Source):
             self.count, n_samples = len(sizes), sum(sizes)
         else:
             self.count, n_samples = len(loader), len(loader.sampler) if len(loader) else 0  # type: ignore[arg-type]
-        super().__init__(clean, n_samples)
+        super().__init__(convert, n_samples)
 
     def n_batches(self, batch_size: int) -> int:
         return self.count
@@ -181,7 +182,7 @@ class Loader(Source):
         if not first and self.count:
             raise ValueError("the stream can be read only once; its __iter__ must start it anew")
         for batch in chain(first, rest):
-            yield self.clean(batch, is_collated=True)
+            yield self.convert(batch, is_collated=True)
 
     def sample(self, count: int) -> Batch:
         """Return the first samples. Of batches padded to several lengths, the commonest stay."""
@@ -198,15 +199,15 @@ class Loader(Source):
         is_distributed = any(isinstance(it, DistributedSampler) for it in self.samplers)
         if not is_plain or is_distributed or loader.batch_sampler is None:
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
-        return Items(self.clean, loader.dataset, loader.collate_fn).split(fraction)
+        return Items(self.convert, loader.dataset, loader.collate_fn).split(fraction)
 
 
 class Stream(Loader):
     """An ``IterableDataset`` of single samples, which are batched as they come."""
 
-    def __init__(self, clean: Cleaner, stream: IterableDataset[Any], batch_size: int) -> None:
+    def __init__(self, convert: Converter, stream: IterableDataset[Any], batch_size: int) -> None:
         self.batch_size = batch_size
-        super().__init__(clean, DataLoader(stream, batch_size))
+        super().__init__(convert, DataLoader(stream, batch_size))
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
         held: list[Batch] = []
@@ -231,37 +232,37 @@ def as_source(data: Any, model: nn.Module, batch_size: int | None = None) -> Sou
         return data
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    return _as_source(data, Cleaner(model), batch_size)
+    return _as_source(data, Converter(model), batch_size)
 
 
-def _as_source(data: Any, clean: Cleaner, batch_size: int | None) -> Source:
+def _as_source(data: Any, convert: Converter, batch_size: int | None) -> Source:
     if isinstance(data, Source):
         return data
     source = _wrapped(
-        data, clean, positive("batch_size", _BATCH_SIZE if batch_size is None else batch_size)
+        data, convert, positive("batch_size", _BATCH_SIZE if batch_size is None else batch_size)
     )
     for _ in source.peek():  # Whether uint8 is refused must not depend on the batches.
-        if not clean.integers.doubtful:
+        if not convert.integers.doubtful:
             break
-    clean.integers.check()
+    convert.integers.check()
     return source
 
 
-def _wrapped(data: Any, clean: Cleaner, batch_size: int) -> Source:
+def _wrapped(data: Any, convert: Converter, batch_size: int) -> Source:
     if isinstance(data, IterableDataset):
-        return Stream(clean, data, batch_size)
+        return Stream(convert, data, batch_size)
     if isinstance(data, DataLoader):
-        return Loader(clean, data)
+        return Loader(convert, data)
     if type(data) is TensorDataset:
         data = data.tensors
     if isinstance(data, Dataset):
-        return Items(clean, data)
+        return Items(convert, data)
     if not isinstance(data, list | tuple | Tensor) and not hasattr(data, "__array__"):
         hint = "; pass its .train or .test" if hasattr(data, "train") else ""
         raise TypeError(
             f"expected (x, y), a Dataset or a DataLoader, got {type(data).__name__}{hint}"
         )
-    return Tensors(clean, clean(data))
+    return Tensors(convert, convert(data))
 
 
 def hold_out(
@@ -270,4 +271,6 @@ def hold_out(
     """Return the samples to train on, and those of ``validation``: data, or a share to hold out."""
     if isinstance(validation, int | float):
         return source.split(validation)
-    return source, None if validation is None else _as_source(validation, source.clean, batch_size)
+    return source, None if validation is None else _as_source(
+        validation, source.convert, batch_size
+    )

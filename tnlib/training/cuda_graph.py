@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.modules import device_of
+from tnlib.training.distributed import Share
 from tnlib.training.hints import hints_of
-from tnlib.training.sharing import Share
 
 Results = tuple[Tensor, ...]
 _WARM_UP_STEPS = 3

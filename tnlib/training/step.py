@@ -9,11 +9,10 @@ from torch.optim import Optimizer
 
 from tnlib.errors import TrainingError
 from tnlib.modules import device_of
-from tnlib.training.capture import Captured, can_capture
-from tnlib.training.cleaning import Inputs, call
-from tnlib.training.diagnosis import likely_cause
-from tnlib.training.processes import World
-from tnlib.training.sharing import Share, shared_statistics, whole_batch
+from tnlib.training.batches import Inputs, call
+from tnlib.training.cuda_graph import Captured, can_capture
+from tnlib.training.distributed import Share, World, shared_statistics, whole_batch
+from tnlib.training.evaluation import likely_cause
 from tnlib.training.tasks import Task
 
 _CHECK_EVERY = 100  # Steps on an accelerator, where each look at a value stalls the device.
