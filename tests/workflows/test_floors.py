@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tnlib as tn
 from tests.helpers import assert_unchanged, count, snapshot
-from tnlib.pruning.validation import judged, passes
+from tnlib.pruning.floors import judged, passes
 from tnlib.training.data import as_source
 from tnlib.training.distributed import World
 from tnlib.training.evaluation import Evaluation
@@ -108,7 +109,7 @@ def test_fresh_discrete_data_serves_a_floor():
 @pytest.mark.parametrize("accuracy", [None, 1.0])
 def test_a_loss_that_is_not_finite_passes_no_floor(loss, accuracy):
     result, before = Evaluation(loss, accuracy, 9), Evaluation(1.0, accuracy, 9)
-    assert not passes(result, before, 0.5)
+    assert not passes(result, before, 0.5, None)
     assert not passes(result, before, None, 0.0)
 
 
@@ -117,7 +118,7 @@ def test_outputs_that_are_not_finite_pass_no_floor_whatever_the_loss():
     start = tn.evaluate(model, data)
     assert (start.loss, start.accuracy) == (0, 1)
     result = judged(model, as_source(data, model), Task("classification", (2,)), World())
-    assert not passes(result, start, 0.5)
+    assert not passes(result, start, 0.5, None)
 
 
 def test_a_rank_does_not_override_a_floor():
@@ -146,3 +147,23 @@ def test_a_given_task_stays_with_the_result(shrink):
     result = shrink(model, data, keep=0.8, task="regression")
     assert count(result.model) < count(model)
     assert result.accuracy is tn.evaluate(result.model, data).accuracy is None
+
+
+def test_a_share_of_no_data_is_refused_and_any_number_is_a_share():
+    data, model = samples(), new_model()
+    with pytest.raises(ValueError, match="no data is given"):
+        tn.prune(model, keep=0.9, validation=0.1)
+    with pytest.raises(ValueError, match="share of 1"):
+        tn.prune(model, data, keep=0.9, validation=1)
+    assert tn.prune(model, data, keep=0.9, validation=np.float32(0.25)).before.n_samples == 50
+
+
+def test_a_round_that_diverges_keeps_its_pruned_weights(monkeypatch):
+    def diverge(model, data, **options):
+        nn.init.constant_(next(model.parameters()), math.nan)
+        return tn.training.History()
+
+    monkeypatch.setattr("tnlib.pruning.iterative.fit", diverge)
+    result = retrain(new_model(), samples(), keep=0.9)
+    assert math.isfinite(result.after.loss)
+    assert all(parameter.isfinite().all() for parameter in result.model.parameters())

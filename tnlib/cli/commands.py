@@ -13,7 +13,7 @@ import tnlib as tn
 from tnlib.checkpoint import files
 from tnlib.cli.inputs import Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
-from tnlib.pruning.validation import SeenDataError
+from tnlib.pruning.floors import SeenDataError
 from tnlib.training import Evaluation
 from tnlib.training.data import as_source
 from tnlib.training.distributed import current_world

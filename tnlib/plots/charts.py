@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from tnlib.errors import ShapeError
 from tnlib.models import MPS
-from tnlib.pruning import PruneResult, RetrainResult
+from tnlib.pruning import PruneResult, RetrainResult, prune
 from tnlib.pruning.bonds import find_bonds, sizes_of
-from tnlib.pruning.importance import from_weights
 from tnlib.training import History
 
 Axes = Any
@@ -108,13 +107,7 @@ def spectra(
     source: nn.Module | PruneResult, bonds: Sequence[int] | None = None, ax: Axes = None
 ) -> Axes:
     """Plot the Schmidt values of a model, or the importances that ``prune`` found, at some bonds."""
-    if isinstance(source, PruneResult):
-        values = source.spectra
-    else:
-        values = [
-            np.linalg.svd((a.T @ b).numpy(), compute_uv=False)
-            for a, b in from_weights(find_bonds(source))
-        ]
+    values = (source if isinstance(source, PruneResult) else prune(source, keep=1)).spectra
     if bonds is None:
         bonds = sorted({len(values) * k // 6 for k in range(1, 6)})
     ax = axes_or_new(ax)

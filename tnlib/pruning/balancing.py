@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,27 +11,39 @@ from tnlib.checkpoint.attachments import copy_of
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.chains import exact
 from tnlib.linalg.splitting import thin_svd
-from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
+from tnlib.pruning.bonds import find_bonds, parameter_counter, sizes_of
 from tnlib.pruning.importance import Factors
 
 
-class Balancing:
-    """All ways to prune one model, from the smallest (level 0) to ``top``, which keeps the most.
+class Directions:
+    """The directions of one bond, with their importance in descending order as ``spectrum``."""
 
-    Attributes:
-        spectra: For each bond, the importance of its directions, in descending order.
-        top: The highest level.
-    """
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        u, spectrum, vh = thin_svd(a.T @ b)
+        self.spectrum, self._sides = spectrum.numpy(), torch.stack([b @ vh.mH, a.conj() @ u])
+
+    def matrices(self, rank: int) -> list[Tensor]:
+        """Return what to multiply into each end, ``(size, rank)``, to keep the first directions.
+
+        The oblique projector is split evenly, in the basis that is nearest to the old one. Cores
+        then keep their scale, so the same learning rate retrains them.
+        """
+        q_left, q_right = torch.linalg.qr(self._sides[..., :rank]).Q
+        u, cosines, vh = thin_svd(q_right.mH @ q_left)
+        scales = cosines.clamp(min=1e-12).rsqrt()
+        first, second = q_left @ vh.mH * scales, q_right @ u * scales
+        u, _, vh = thin_svd((first + second)[:rank].mH)
+        return [first @ u @ vh, (second @ u @ vh).conj()]
+
+
+class Balancing:
+    """All ways to prune one model, from the smallest (level 0) to ``top``, which keeps the most."""
 
     def __init__(self, model: nn.Module, factors: Factors, rank: int | None) -> None:
         self.model, bonds = model, find_bonds(model)
-        self.count, self.sizes = ParameterCount(model, bonds), sizes_of(bonds)
-        self.spectra: list[np.ndarray] = []
-        self._directions = []
-        for a, b in factors:
-            u, spectrum, vh = thin_svd(a.T @ b)
-            self.spectra.append(spectrum.numpy())
-            self._directions.append((b @ vh.mH, (u.mH @ a.T).mH))
+        self.count, self.sizes = parameter_counter(model, bonds), sizes_of(bonds)
+        self.directions = [Directions(*sides) for sides in factors]
+        self.spectra: list[np.ndarray] = [it.spectrum for it in self.directions]
         # The j-th direction of a bond costs about j times as many parameters as the first.
         worths = [(s**2 / np.arange(1, len(s) + 1))[1:rank] for s in self.spectra]
         worths = [w[w > 1e-28 * s[0] ** 2] for w, s in zip(worths, self.spectra, strict=True)]
@@ -40,21 +51,19 @@ class Balancing:
         self._best_first = owners[np.argsort(-np.concatenate(worths), kind="stable")]
         self.top = len(owners)
 
-    def ranks(self, level: int) -> np.ndarray:
+    def ranks(self, level: int) -> list[int]:
         """Return the ranks when ``level`` directions are kept beyond the first of each bond."""
-        return 1 + np.bincount(self._best_first[:level], minlength=len(self.sizes))
+        return (1 + np.bincount(self._best_first[:level], minlength=len(self.sizes))).tolist()
 
     def level_within(self, max_params: int) -> int:
         """Return the highest level at which the model has at most ``max_params`` parameters."""
-        level = bisect_right(
-            range(self.top + 1), max_params, key=lambda k: self.count(self.ranks(k))
+        levels = range(self.top + 1)
+        if n_within := bisect_right(levels, max_params, key=lambda k: self.count(self.ranks(k))):
+            return n_within - 1
+        raise ValueError(
+            f"the model has {self.count(self.ranks(0)):,} parameters even with every bond at 1, "
+            f"so it cannot be pruned to {max_params:,}"
         )
-        if level == 0:
-            raise ValueError(
-                f"the model has {self.count(self.ranks(0)):,} parameters even with every bond at "
-                f"1, so it cannot be pruned to {max_params:,}"
-            )
-        return level - 1
 
     def discarded(self, level: int) -> float:
         """Return the root of the summed squares of the importances that a level drops."""
@@ -64,30 +73,14 @@ class Balancing:
     def pruned(self, level: int) -> nn.Module:
         """Return a pruned copy of the model."""
         model = copy_of(self.model)
-        tensors: dict[Node, Tensor] = {}
+        changed: dict[TensorNetwork, dict[Node, Tensor]] = defaultdict(dict)
         for i, (bond, rank) in enumerate(zip(find_bonds(model), self.ranks(level), strict=True)):
             if rank < self.sizes[i]:
-                kept = [directions[:, :rank] for directions in self._directions[i]]
-                for (node, axis), matrix in zip(bond, _projectors(*kept), strict=True):
+                matrices = self.directions[i].matrices(rank)
+                for (node, axis), matrix in zip(bond, matrices, strict=True):
+                    tensors = changed[node.network]
                     tensor = tensors[node] if node in tensors else exact(node.require_tensor())
                     tensors[node] = (tensor.movedim(axis, -1) @ matrix).movedim(-1, axis)
-        by_network: dict[TensorNetwork, dict[Node, Tensor]] = defaultdict(dict)
-        for node, tensor in tensors.items():
-            by_network[node.network][node] = tensor.to(node.dtype).to(node.device)
-        for network, new in by_network.items():
-            network.replace_tensors(new)
+        for network, tensors in changed.items():
+            network.replace_tensors({n: it.to(n.dtype).to(n.device) for n, it in tensors.items()})
         return model
-
-
-def _projectors(left: Tensor, right: Tensor) -> Sequence[Tensor]:
-    """Return what to multiply into a bond's two nodes, to project onto these two subspaces.
-
-    The oblique projector is split evenly, in the basis that is nearest to the old one. Cores then
-    keep their scale, so the same learning rate retrains them.
-    """
-    q_left, q_right = torch.linalg.qr(torch.stack([left, right])).Q
-    u, cosines, vh = thin_svd(q_right.mH @ q_left)
-    scales = cosines.clamp(min=1e-12).rsqrt()
-    first, second = q_left @ vh.mH * scales, q_right @ u * scales
-    u, _, vh = thin_svd((first + second)[: len(scales)].mH)
-    return first @ u @ vh, (second @ u @ vh).conj()

@@ -1,9 +1,9 @@
 """The bonds that a model offers for pruning."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
 from torch import Tensor, nn
 
 from tnlib.checkpoint.attachments import own_parameters
@@ -21,6 +21,8 @@ class Prunable(Protocol):
 
 
 class End(NamedTuple):
+    """Where a bond meets a node."""
+
     node: Node
     axis: int
 
@@ -30,7 +32,7 @@ class End(NamedTuple):
         return moved.reshape(*tensor.shape[:n_lead], -1, moved.shape[-1])
 
 
-Bond = tuple[End, End]
+Bond = tuple[End, ...]
 
 
 def find_bonds(model: nn.Module) -> list[Bond]:
@@ -40,19 +42,17 @@ def find_bonds(model: nn.Module) -> list[Bond]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    layers = [
-        m for m in model.modules() if isinstance(m, TensorNetwork) and hasattr(m, "prunable_bonds")
-    ]
-    bonds, own = [], own_parameters(model)
-    for layer in layers:
+    bonds, own = list[Bond](), own_parameters(model)
+    for layer in model.modules():
+        if not (isinstance(layer, TensorNetwork) and isinstance(layer, Prunable)):
+            continue
         leaves = layer.leaf_nodes.values()
         held = {n for n in leaves if n.dtype is None or id(n.parameter_slice()[0]) not in own}
         if layer.packed and any(node.is_parameter() for node in held):
             continue  # All its cores are packed anew together.
-        for edge in layer.prunable_bonds():  # type: ignore[operator]
-            first, second = ends_of(edge)
-            if held.isdisjoint((first, second)):
-                bonds.append((End(first, edge.axis1.num), End(second, edge.axis2.num)))
+        for edge in layer.prunable_bonds():
+            if held.isdisjoint(ends_of(edge)):
+                bonds.append(tuple(End(it.node, it.num) for it in edge.axes if it))
     if not bonds:
         raise ValueError(
             f"{type(model).__name__} has no bonds to prune. Pruning needs a tensor-network layer "
@@ -67,25 +67,18 @@ def nodes_of(bonds: Sequence[Bond]) -> list[Node]:
 
 
 def sizes_of(bonds: Sequence[Bond]) -> list[int]:
-    return [first.node.size(first.axis) for first, _ in bonds]
+    return [bond[0].node.size(bond[0].axis) for bond in bonds]
 
 
-class ParameterCount:
-    """The size that a model would have at other ranks."""
+def parameter_counter(model: nn.Module, bonds: Sequence[Bond]) -> Callable[[Iterable[int]], int]:
+    """Return a function from the ranks of the bonds to the size that the model would have."""
+    shapes = {node: list(node.shape) for node in nodes_of(bonds)}
+    fixed = n_parameters(model) - sum(map(math.prod, shapes.values()))
 
-    def __init__(self, model: nn.Module, bonds: Sequence[Bond]) -> None:
-        touching: dict[Node, list[int]] = {node: [] for node in nodes_of(bonds)}
-        for number, bond in enumerate(bonds):
-            for end in bond:
-                touching[end.node].append(number)
-        degree = max(map(len, touching.values()))
-        self.index = np.array([[*row, *[-1] * (degree - len(row))] for row in touching.values()])
-        numels = np.array([node.numel() for node in touching])
-        self.fixed = n_parameters(model) - int(numels.sum())
-        self.factors = numels // self._products(np.array(sizes_of(bonds)))
+    def count(ranks: Iterable[int]) -> int:
+        for bond, rank in zip(bonds, ranks, strict=True):
+            for node, axis in bond:
+                shapes[node][axis] = rank
+        return fixed + sum(map(math.prod, shapes.values()))
 
-    def _products(self, ranks: np.ndarray) -> np.ndarray:
-        return np.append(ranks, 1)[self.index].prod(1)
-
-    def __call__(self, ranks: np.ndarray) -> int:
-        return self.fixed + int(self.factors @ self._products(ranks))
+    return count

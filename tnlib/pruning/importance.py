@@ -6,9 +6,8 @@ moment of ``v`` and ``b bᴴ`` that of ``g``, in double precision on the CPU.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +16,20 @@ from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
 from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
-from tnlib.training.batches import call, length, parts, select
+from tnlib.training.batches import call, parts, select
+from tnlib.training.data import Source
 
-Factors = list[tuple[Tensor, Tensor]]
+Factors = list[Sequence[Tensor]]
 
-_N_BATCHES, _BATCH_SIZE = 128, 32
-N_SAMPLES = _N_BATCHES * _BATCH_SIZE
+N_SAMPLES, _BATCH_SIZE = 4096, 32
 _MOST_ELEMENTS = 64 * 10**6  # Of the gradients that are held at once.
 _RIDGE = 1e-10
 
 
-def _probe(output: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
+def _probe(output: Tensor, classifies: bool, generator: torch.Generator) -> Tensor:
     """Return a random direction for each output, larger where a change would matter more."""
     signs = (torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1).to(output)
-    if not are_logits:
+    if not classifies or output.ndim != 2 or output.shape[1] < 2:
         return signs
     # The Fisher metric of a softmax, softened because a trained one is almost always saturated.
     spread = output.real.std(1, keepdim=True).clamp(min=1e-20)
@@ -39,40 +38,42 @@ def _probe(output: Tensor, are_logits: bool, generator: torch.Generator) -> Tens
     return (draw - p * draw.sum(1, keepdim=True)) / spread
 
 
-def _gradients(model: nn.Module, x: Any, are_logits: bool, parameters: list[Tensor]) -> Any:
-    generator, n_samples = torch.Generator().manual_seed(0), length(x)
-    device = parts(x)[0].device
-    for rows in (torch.arange(N_SAMPLES, device=device) % n_samples).split(_BATCH_SIZE):
+def _gradients(
+    model: nn.Module, sample: Source, classifies: bool, parameters: list[Tensor]
+) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the gradients of probed outputs, batch by batch, even of frozen parameters."""
+    generator, x = torch.Generator().manual_seed(0), sample.sample(N_SAMPLES)[0]
+    frozen = [it.requires_grad_() for it in parameters if not it.requires_grad]
+    order = torch.arange(N_SAMPLES, device=parts(x)[0].device) % sample.n_samples
+    for rows in order.split(_BATCH_SIZE):
         output = call(model, select((x, None), rows)[0])
-        probe = _probe(output.detach(), are_logits, generator)
+        probe = _probe(output.detach(), classifies, generator)
         yield torch.autograd.grad(output, parameters, probe, materialize_grads=True)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
 
 
-def from_data(model: nn.Module, bonds: Sequence[Bond], x: Any, are_logits: bool) -> Factors:
-    """Measure on inputs ``x``. The model's parameters must require gradients.
+def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifies: bool) -> Factors:
+    """Measure on at most ``N_SAMPLES`` samples.
 
     With an identity matrix put on a bond, the gradient of a probed output with respect to it is
     ``J = Σ v gᵀ``, which is a core contracted with its own gradient. The probes have random signs,
     so cross terms between samples cancel, and ``J Jᴴ`` and ``Jᵀ conj(J)`` give the two moments.
     That takes ordinary backward passes, whatever the network and whatever surrounds it.
     """
-    ends = [first for first, _ in bonds]
+    ends = [bond[0] for bond in bonds]
     places = [end.node.parameter_slice() for end in ends]
-    wholes = list({id(whole): whole for whole, _ in places}.values())
-    positions = {id(whole): i for i, whole in enumerate(wholes)}
+    wholes = list(dict.fromkeys(whole for whole, _ in places))
     cores = [end.as_matrix(end.node.require_tensor().detach()).T for end in ends]
-    moments: list[Any] = [0] * len(bonds)
+    moments = [torch.zeros((), device="cpu")] * len(ends)
     group_size = max(1, _MOST_ELEMENTS // sum(whole.numel() for whole in wholes))
     with in_mode(model, False), torch.enable_grad():
-        gradients = _gradients(model, x, are_logits, wholes)
+        gradients = _gradients(model, sample, classifies, wholes)
         while group := list(islice(gradients, group_size)):
-            stacks = [torch.stack(grads).flatten(1) for grads in zip(*group, strict=True)]
-            for i, (end, core) in enumerate(zip(ends, cores, strict=True)):
-                whole, place = places[i]
-                grads = stacks[positions[id(whole)]][:, place]
-                j = exact(
-                    core @ end.as_matrix(grads.unflatten(1, end.node.shape or (1,)), 1).conj()
-                )
+            stacks = dict(zip(wholes, map(torch.stack, zip(*group, strict=True)), strict=True))
+            for i, (end, core, (whole, place)) in enumerate(zip(ends, cores, places, strict=True)):
+                grads = stacks[whole].flatten(1)[:, place].unflatten(1, end.node.shape)
+                j = exact(core @ end.as_matrix(grads, 1).conj())
                 sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
                 moments[i] = moments[i] + sides @ sides.mH
     if not all(moment.isfinite().all() for moment in moments):

@@ -1,41 +1,32 @@
-"""Rounds of pruning and retraining."""
+"""Iterative pruning: rounds of pruning and retraining."""
 
 import math
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from tnlib.checkpoint.attachments import copy_of
-from tnlib.devices import DeviceLike, usable
+from tnlib.devices import DeviceLike
 from tnlib.modules import n_parameters
-from tnlib.pruning.bonds import ParameterCount, find_bonds, sizes_of
+from tnlib.pruning import floors
+from tnlib.pruning.bonds import find_bonds, parameter_counter, sizes_of
 from tnlib.pruning.one_shot import budget_of, prune
-from tnlib.pruning.validation import (
-    SeenDataError,
-    Split,
-    check_start,
-    data_name,
-    doubt_about,
-    judged,
-    note_unknown_training,
-    passes,
-    unseen_share,
-)
 from tnlib.sizes import positive
-from tnlib.training.data import Loader, Source, as_source
-from tnlib.training.distributed import World, current_world
+from tnlib.training.data import Loader, as_source
+from tnlib.training.distributed import current_world
 from tnlib.training.evaluation import Evaluation
 from tnlib.training.history import History
 from tnlib.training.tasks import Loss, TaskName, infer_task
 from tnlib.training.trainer import fit, training_data
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
+_FIT_OPTIONS = {"lr", "optimizer", "scheduler", "max_grad_norm", "patience", "augment", "seed"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class Round:
 
     def __str__(self) -> str:
         return (
-            f"{self.parameters:>9,} parameters: {data_name(self.is_validated)} "
+            f"{self.parameters:>9,} parameters: {floors.data_name(self.is_validated)} "
             f"{self.pruned.headline} pruned, "
             f"{self.retrained.headline.split()[1]} retrained, {self.seconds:.1f} s"
         ) + ("" if self.accepted else " (rejected)")
@@ -83,25 +74,28 @@ class RetrainResult:
 
     @property
     def parameters(self) -> int:
+        """The size of the model."""
         return n_parameters(self.model)
 
     @property
     def ranks(self) -> list[int]:
+        """The size of each prunable bond, layer by layer."""
         return sizes_of(find_bonds(self.model))
 
     @property
     def accuracy(self) -> float | None:
+        """That of ``after``, for a classifier."""
         return self.after.accuracy
 
     def __repr__(self) -> str:
-        name = data_name(self.is_validated)
+        name = floors.data_name(self.is_validated)
         start = f"{self.parameters_before:>9,} parameters: {name} {self.before.headline}"
         return "\n".join([start, *map(str, self.rounds)])
 
 
 def prune_and_retrain(
     model: nn.Module,
-    data: Any,
+    data: object,
     *,
     max_params: int | None = None,
     keep: float | None = None,
@@ -110,7 +104,7 @@ def prune_and_retrain(
     step: float = 0.6,
     epochs: int = 2,
     final_epochs: int | None = None,
-    validation: Any = None,
+    validation: object = None,
     batch_size: int | None = None,
     task: TaskName | None = None,
     loss: Loss | None = None,
@@ -145,51 +139,52 @@ def prune_and_retrain(
             a new one.
     """
     bonds, budget = find_bonds(model), budget_of(model, max_params, keep)
-    smallest = ParameterCount(model, bonds)(np.ones(len(bonds), dtype=int))
-    _check_options(budget, smallest, min_accuracy, max_drop, step, fit_options)
-    final_epochs = (
-        3 * positive("epochs", epochs)
-        if final_epochs is None
-        else positive("final_epochs", final_epochs)
-    )
+    smallest = parameter_counter(model, bonds)([1] * len(bonds))
+    if budget is not None and budget < smallest:
+        raise ValueError(f"the model has at least {smallest:,} parameters, got {budget:,}")
+    floors.check_fractions(min_accuracy=min_accuracy, max_drop=max_drop)
+    if not 0 < step < 1:
+        raise ValueError(f"step must lie between 0 and 1, got {step}")
+    if isinstance(fit_options.get("optimizer"), torch.optim.Optimizer):
+        raise TypeError("each round needs a new optimizer, so pass a function that builds one")
+    for name in fit_options.keys() - _FIT_OPTIONS:
+        raise TypeError(f"prune_and_retrain() got an unexpected keyword argument {name!r}")
+    epochs = positive("epochs", epochs)
+    final_epochs = positive("final_epochs", 3 * epochs if final_epochs is None else final_epochs)
     if (budget, min_accuracy, max_drop) == (None, None, None):
         max_drop = 0.005
     has_floor = (min_accuracy, max_drop) != (None, None)
-    world, count = current_world(), n_parameters(model)
-    best = copy_of(model).to(device if device is None else usable(device))
-    note_unknown_training(best)
+    world, best = current_world(), floors.working_copy(model, device)
     whole = as_source(data, best, batch_size)
     settled = infer_task(best, whole, loss, task)
     if min_accuracy is not None and not settled.has_accuracy:
         raise ValueError("min_accuracy needs a classification task; use max_drop")
-    source, judge, doubt = _split(best, whole, validation, world)
-    if has_floor and doubt:
-        raise SeenDataError(doubt)
-    before = after = judged(best, judge, settled, world)
+    source, judge, doubt = floors.split_data(best, whole, validation, world, retrains=True)
+    evaluate = partial(floors.judged, data=judge, task=settled, world=world)
+    before = after = evaluate(best)
     if has_floor:
-        check_start(before)
+        floors.check_floor(before, doubt)
     if isinstance(whole, Loader):  # A share of a loader's data keeps its batch size.
         batch_size = training_data(best, whole, None, batch_size)[2]
-    meaning: dict[str, Any] = {"task": settled.name, "loss": loss}
-    fit_options.update(meaning, batch_size=batch_size, progress=progress)
+    shrink = partial(prune, data=source, task=settled.name, loss=loss)
+    fit_options.update(task=settled.name, loss=loss, batch_size=batch_size, progress=progress)
     fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.
 
     def run_round(size: int) -> tuple[nn.Module, Round]:
         started, small = time.perf_counter(), copy_of(best)
-        state = world.from_main(
-            lambda: prune(best, source, max_params=size, **meaning).model.cpu().state_dict()
-        )
+        state = world.from_main(lambda: shrink(best, max_params=size).model.cpu().state_dict())
         small.load_state_dict(state)
-        pruned = result = judged(small, judge, settled, world)
+        pruned = result = evaluate(small)
         history = History()
         if math.isfinite(pruned.loss) or not has_floor:
             n_epochs = final_epochs if size == budget else epochs
             history = fit(small, source, epochs=n_epochs, **fit_options)
-            result = judged(small, judge, settled, world)
-        if not doubt and math.isfinite(pruned.loss) and not result.score >= pruned.score:
+            result = evaluate(small)
+        has_helped = math.isfinite(result.loss) and (doubt or result.score >= pruned.score)
+        if math.isfinite(pruned.loss) and not has_helped:
             small.load_state_dict(state)
             result = pruned
-        good = not has_floor or passes(result, before, max_drop, min_accuracy)
+        good = not has_floor or floors.passes(result, before, max_drop, min_accuracy)
         seconds = time.perf_counter() - started
         return small, Round(n_parameters(small), pruned, result, good, history, seconds, not doubt)
 
@@ -206,44 +201,4 @@ def prune_and_retrain(
             best, after = small, record.retrained
         elif (step := math.sqrt(max(step, ratio))) > _SMALLEST_STEP:
             break
-    return RetrainResult(best, count, before, after, rounds, not doubt)
-
-
-def _split(model: nn.Module, whole: Source, validation: Any, world: World) -> Split:
-    if validation is None or isinstance(validation, int | float):
-        return unseen_share(model, whole, validation)
-    judge = as_source(validation, model)
-    # With sharded data each process has its own evidence, and all must decide alike.
-    doubts = world.gathered(doubt_about(model, judge, whole, retrains=True))
-    return Split(whole, judge, next(filter(None, doubts), None))
-
-
-def _check_options(
-    budget: int | None,
-    smallest: int,
-    min_accuracy: float | None,
-    max_drop: float | None,
-    step: float,
-    fit_options: dict[str, Any],
-) -> None:
-    if budget is not None and budget < smallest:
-        raise ValueError(
-            f"the model cannot have fewer than {smallest:,} parameters, got {budget:,}"
-        )
-    for name, value in (("min_accuracy", min_accuracy), ("max_drop", max_drop)):
-        if value is not None and not 0 <= value <= 1:
-            raise ValueError(f"{name} must be a fraction from 0 to 1, got {value}")
-    if not 0 < step < 1:
-        raise ValueError(f"step must lie between 0 and 1, got {step}")
-    if isinstance(fit_options.get("optimizer"), torch.optim.Optimizer):
-        raise TypeError("each round needs a new optimizer, so pass a function that builds one")
-    for name in fit_options.keys() - {
-        "lr",
-        "optimizer",
-        "scheduler",
-        "max_grad_norm",
-        "patience",
-        "augment",
-        "seed",
-    }:
-        raise TypeError(f"prune_and_retrain() got an unexpected keyword argument {name!r}")
+    return RetrainResult(best, n_parameters(model), before, after, rounds, not doubt)

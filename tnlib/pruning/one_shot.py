@@ -1,36 +1,27 @@
-"""Pruning without retraining."""
+"""One-shot pruning, without retraining."""
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from numbers import Real
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import nn
 
-from tnlib.checkpoint.attachments import copy_of, running_eagerly
-from tnlib.devices import DeviceLike, usable
+from tnlib.checkpoint.attachments import running_eagerly
+from tnlib.devices import DeviceLike
 from tnlib.linalg.chains import exact
 from tnlib.modules import in_mode, n_parameters, unwrapped
 from tnlib.provenance import provenance_of, update_provenance
-from tnlib.pruning import importance
+from tnlib.pruning import floors
 from tnlib.pruning.balancing import Balancing
 from tnlib.pruning.bonds import find_bonds, sizes_of
-from tnlib.pruning.validation import (
-    SeenDataError,
-    check_start,
-    data_name,
-    doubt_about,
-    judged,
-    note_unknown_training,
-    passes,
-    sample_of,
-    unseen_share,
-)
+from tnlib.pruning.importance import from_data, from_weights
 from tnlib.sizes import positive
 from tnlib.training.batches import call
-from tnlib.training.data import Source, Tensors, as_source
+from tnlib.training.data import Source, as_source
 from tnlib.training.distributed import World
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.hints import hints_of
@@ -70,10 +61,12 @@ class PruneResult:
 
     @property
     def accuracy_before(self) -> float | None:
+        """That of ``before``, for a classifier."""
         return None if self.before is None else self.before.accuracy
 
     @property
     def accuracy(self) -> float | None:
+        """That of ``after``, for a classifier."""
         return None if self.after is None else self.after.accuracy
 
     def __repr__(self) -> str:
@@ -84,7 +77,7 @@ class PruneResult:
         ]
         if self.before and self.after:
             change = f"{self.before.headline} -> {self.after.headline.split()[1]}"
-            parts.append(f"{data_name(self.is_validated)} {change}")
+            parts.append(f"{floors.data_name(self.is_validated)} {change}")
         return f"PruneResult({', '.join(parts)})"
 
 
@@ -101,13 +94,13 @@ def budget_of(model: nn.Module, max_params: int | None, keep: float | None) -> i
 
 def prune(
     model: nn.Module,
-    data: Any = None,
+    data: object = None,
     *,
     max_params: int | None = None,
     keep: float | None = None,
     max_drop: float | None = None,
     rank: int | None = None,
-    validation: Any = None,
+    validation: object = None,
     task: TaskName | None = None,
     loss: Loss | None = None,
     device: DeviceLike = None,
@@ -136,42 +129,70 @@ def prune(
     budget = budget_of(model, max_params, keep)
     if (budget, max_drop, rank) == (None, None, None) or None not in (budget, max_drop):
         raise ValueError("give one target: max_params, keep, max_drop or rank")
-    if max_drop is not None and not 0 <= max_drop < 1:
-        raise ValueError(f"max_drop must be a fraction in [0, 1), got {max_drop}")
+    floors.check_fractions(max_drop=max_drop)
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise ValueError("the model has weights that are NaN or infinite")
     if task not in (None, *get_args(TaskName)):
         raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
     rank = None if rank is None else positive("rank", rank)
     with torch.inference_mode(False), running_eagerly(model):
-        model = copy_of(model).to(device if device is None else usable(device))
-        note_unknown_training(model)
+        model = floors.working_copy(model, device)
         if task is not None:
             update_provenance(model, task=task)
         sample, judge, doubt = _data(model, data, validation, max_drop is not None)
         settled = _task(model, judge, loss, task)
-        if max_drop is not None and settled is None:
-            raise ValueError("max_drop needs data or validation data with targets")
-        if max_drop is not None and doubt:
-            raise SeenDataError(doubt)
-        return _prune(model, sample, judge, settled, budget, max_drop, rank, doubt is None)
+
+        def evaluate(it: nn.Module) -> Evaluation | None:
+            return floors.judged(it, judge, settled, World()) if judge and settled else None
+
+        def passes(level: int) -> bool:
+            after = evaluate(balancing.pruned(level))
+            return bool(before and after and floors.passes(after, before, max_drop, None))
+
+        before = evaluate(model)
+        if max_drop is not None:
+            if before is None:
+                raise ValueError("max_drop needs data or validation data with targets")
+            floors.check_floor(before, doubt)
+        classifies = (settled.name if settled else provenance_of(model).task) == "classification"
+        bonds = find_bonds(model)
+        factors = from_data(model, bonds, sample, classifies) if sample else from_weights(bonds)
+        balancing = Balancing(model, factors, rank)
+        level = balancing.top if budget is None else balancing.level_within(budget)
+        if max_drop is not None:
+            level = bisect_left(range(level + 1), True, key=passes)
+        if level > balancing.top and rank is not None and rank < max(balancing.sizes):
+            raise ValueError(f"rank={rank} alone loses more than max_drop={max_drop}; relax either")
+        # Past the top, no level keeps to the floor.
+        small = model if level > balancing.top else balancing.pruned(level)
+        return PruneResult(
+            model=small,
+            ranks_before=balancing.sizes,
+            ranks=sizes_of(find_bonds(small)),
+            parameters_before=n_parameters(model),
+            parameters=n_parameters(small),
+            error=_output_error(model, small, sample) if sample else balancing.discarded(level),
+            before=before,
+            after=evaluate(small),
+            spectra=balancing.spectra,
+            is_validated=doubt is None,
+        )
 
 
 def _data(
-    model: nn.Module, data: Any, validation: Any, has_floor: bool
-) -> tuple[Tensors | None, Source | None, str | None]:
+    model: nn.Module, data: object, validation: object, has_floor: bool
+) -> tuple[Source | None, Source | None, str | None]:
     """Return a sample to prune by, data to measure on, and why that is no validation data."""
-    source = None if data is None else as_source(data, model)
-    judge: Source | None = None
-    doubt: str | None = "there is no validation data"
-    is_share = isinstance(validation, float) or (validation is None and has_floor)
-    if is_share and source is not None:
-        source, judge, doubt = unseen_share(model, source, validation)
-    elif validation is not None:
-        judge = as_source(validation, model)
-        doubt = doubt_about(model, judge, source)
-    sample = None if source is None else sample_of(source)
-    return sample, judge or sample, doubt
+    if validation is None and (data is None or not has_floor):
+        sample = None if data is None else floors.sample_of(as_source(data, model))
+        return sample, sample, "there is no validation data"
+    if data is not None:
+        split = floors.split_data(model, as_source(data, model), validation, World(), False)
+        return floors.sample_of(split.source), split.judge, split.doubt
+    if isinstance(validation, Real):
+        raise ValueError(f"validation={validation} is a share of the data, but no data is given")
+    judge = as_source(validation, model)
+    return None, judge, floors.doubt_about(model, judge)
 
 
 def _task(
@@ -184,74 +205,11 @@ def _task(
     return infer_task(model, judge, loss, task)
 
 
-def _prune(
-    model: nn.Module,
-    sample: Tensors | None,
-    judge: Source | None,
-    task: Task | None,
-    budget: int | None,
-    max_drop: float | None,
-    rank: int | None,
-    is_validated: bool,
-) -> PruneResult:
-    def evaluate(candidate: nn.Module) -> Any:
-        return None if task is None or judge is None else judged(candidate, judge, task, World())
-
-    before = evaluate(model)
-    if max_drop is not None:
-        check_start(before)
-    balancing = Balancing(model, _factors(model, sample, task), rank)
-    level = balancing.top if budget is None else balancing.level_within(budget)
-    if max_drop is not None:
-        level = bisect_left(
-            range(level + 1),
-            True,
-            key=lambda k: passes(evaluate(balancing.pruned(k)), before, max_drop),
-        )
-    if level > balancing.top and rank is not None and rank < max(balancing.sizes):
-        raise ValueError(f"rank={rank} alone loses more than max_drop={max_drop}; relax either")
-    # Past the top, no level keeps to the floor.
-    small = model if level > balancing.top else balancing.pruned(level)
-    return PruneResult(
-        model=small,
-        ranks_before=balancing.sizes,
-        ranks=sizes_of(find_bonds(small)),
-        parameters_before=n_parameters(model),
-        parameters=n_parameters(small),
-        error=balancing.discarded(level) if sample is None else _output_error(model, small, sample),
-        before=before,
-        after=evaluate(small),
-        spectra=balancing.spectra,
-        is_validated=is_validated,
-    )
-
-
-def _factors(model: nn.Module, sample: Tensors | None, task: Task | None) -> importance.Factors:
-    if sample is None:
-        return importance.from_weights(find_bonds(model))
-    x = sample.sample(sample.n_samples)[0]
-    with torch.no_grad(), in_mode(model, False):
-        output = call(model, sample.sample(1)[0])
-    name = provenance_of(model).task if task is None else task.name
-    are_logits = output.ndim == 2 and output.shape[1] > 1 and name == "classification"
-    frozen = [
-        p
-        for p in model.parameters()
-        if not p.requires_grad and (p.is_floating_point() or p.is_complex())
-    ]
-    for parameter in frozen:
-        parameter.requires_grad_(True)
-    factors = importance.from_data(model, find_bonds(model), x, are_logits)
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    return factors
-
-
 def _output_error(model: nn.Module, small: nn.Module, sample: Source) -> float:
     error = size = 0.0
     with torch.no_grad(), in_mode(model, False), in_mode(small, False):
         for x, _ in sample.batches(BATCH_SIZE):
             output = exact(call(model, x))
-            error += float((exact(call(small, x)) - output).norm()) ** 2
-            size += float(output.norm()) ** 2
-    return math.sqrt(error / size) if size else 0.0
+            error = math.hypot(error, (exact(call(small, x)) - output).norm())
+            size = math.hypot(size, output.norm())
+    return error / size if size else 0.0

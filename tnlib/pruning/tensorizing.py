@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from torch import nn
 
@@ -15,16 +14,14 @@ from tnlib.pruning.one_shot import budget_of, prune
 from tnlib.training.tasks import TaskName
 
 
-def _linear_layers(module: nn.Module, names: Sequence[str] | None) -> dict[str, Any]:
+def _linear_layers(module: nn.Module, names: Sequence[str] | None) -> dict[str, nn.Linear]:
     """Subclasses of ``nn.Linear``, and layers with tied, masked or derived weights, are left alone."""
-    uses = Counter[Any](
-        parameter for _, parameter in module.named_parameters(remove_duplicate=False)
-    )
+    uses = Counter(id(it) for _, it in module.named_parameters(remove_duplicate=False))
     found = {
         name: m
         for name, m in named_modules(module)
         if type(m) is nn.Linear
-        and all(uses[it] == 1 for it in (m.weight, m.bias) if it is not None)
+        and all(uses[id(it)] == 1 for it in (m.weight, m.bias) if it is not None)
     }
     wanted = list(found if names is None else map(plain, names))
     if not found or not set(wanted) <= set(found):
@@ -50,7 +47,7 @@ def _with_layers(module: nn.Module, layers: dict[nn.Module, nn.Module]) -> nn.Mo
 
 def tensorize(
     module: nn.Module,
-    data: Any = None,
+    data: object = None,
     *,
     rank: int | None = None,
     max_params: int | None = None,
@@ -78,9 +75,7 @@ def tensorize(
     if budget is None and rank is None:
         raise ValueError("give a target: rank, max_params or keep")
     cap = rank if data is None else None
-    exact = {
-        name: MPOLinear.from_linear(layer, cap, n_cores=n_cores) for name, layer in dense.items()
-    }
+    exact = {name: MPOLinear.from_linear(it, cap, n_cores=n_cores) for name, it in dense.items()}
     while exact:
         converted = _with_layers(module, {dense[name]: layer for name, layer in exact.items()})
         result = prune(converted, data, max_params=budget, rank=rank, task=task).model
