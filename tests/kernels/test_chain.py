@@ -94,7 +94,7 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     ]
     x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
     ends, exponents, saved = backend.forward(reports := [], layout, x, weights, True)
-    assert {bool(report.in_range) for report in reports} == {True}
+    assert all(report.in_range for report in reports)
     widths = torch.tensor(
         [segment.width for segment in layout.segments for _ in range(segment.rows)]
     )

@@ -43,7 +43,7 @@ class _Bridge(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         tensors, saved = held[: len(needs)], held[len(needs) :]
-        if torch.is_grad_enabled() or not all(map(is_plain, grads)):
+        if torch.is_grad_enabled() or not is_plain(*grads):
             found = torch.func.vjp(ctx.call.portable, *tensors)[1](grads)
         else:
             found = ctx.call.backward(tensors, saved, grads, needs)
@@ -56,9 +56,9 @@ def suits(tensors: Tensors, *, on_cuda: bool = False) -> bool:
     if torch.compiler.is_compiling() or transforming() or dtype not in _DTYPES:
         return False
     for it in tensors:
-        if not ((it.is_cuda if on_cuda else it.is_cpu) and it.dtype == dtype and is_plain(it)):
+        if not ((it.is_cuda if on_cuda else it.is_cpu) and it.dtype == dtype and it.numel()):
             return False
-    return all(map(Tensor.numel, tensors))
+    return is_plain(*tensors)
 
 
 def needs_gradient(tensors: Tensors) -> bool:

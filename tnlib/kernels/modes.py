@@ -20,13 +20,12 @@ def transforming() -> bool:
     return forward_mode or torch._C._are_functorch_transforms_active()
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Return whether code outside torch may read the tensor's memory."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and not (tensor.is_meta or tensor.is_neg() or _is_batched(tensor))
-        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
-    )
+def is_plain(*tensors: Tensor) -> bool:
+    """Return whether code outside torch may read the memory of these tensors."""
+    for it in tensors:
+        if type(it) not in _PLAIN_TYPES or it.is_meta or it.is_neg() or _is_batched(it):
+            return False
+    return not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
 
 def can_inspect(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from operator import and_
 import torch
 from torch import Tensor
 
-from tnlib.kernels import magnitudes
+from tnlib.kernels.magnitudes import Report, gradients_stay_in_range
 from tnlib.kernels.modes import can_read, is_capturing, peak
 from tnlib.runtime.executable import Executable
 from tnlib.runtime.wide import run_wide
@@ -36,51 +36,42 @@ def in_working_precision(operands: Sequence[Tensor]) -> Sequence[Tensor]:
 def run_checked(executable: Executable, given: Sequence[Tensor], max_elements: int) -> Tensor:
     """Return a result that is right, with its gradient, wherever its dtype can hold it."""
     operands = in_working_precision(given)
-    result = _in_range(executable, operands, max_elements)
+    result, reports = executable.run(operands, max_elements)
+    if reports and (in_range := _verdict(result, reports)) is not True:
+        if not can_read(result):
+            result = _guarded(result, torch.as_tensor(in_range, device=result.device))
+        elif not _holds(in_range):
+            result = _wider(executable, operands, max_elements, result.detach())
     if operands is given:
         return result
     return _like(result, reduce(torch.promote_types, {it.dtype for it in given if it.ndim}))
 
 
-def _in_range(executable: Executable, operands: Sequence[Tensor], max_elements: int) -> Tensor:
-    result, in_range = _attempt(executable, operands, max_elements)
-    if in_range is True:
-        return result
-    if not can_read(result):
-        return _guarded(result, in_range)
-    if _holds(in_range):
-        return result
-    dtype, device = result.dtype, result.device
-    del result
-    operands = _promoted(
-        [it.cpu() if device.type == "mps" else it for it in operands], torch.float64
-    )
-    if dtype.to_real() != torch.float64:
-        result, in_range = _attempt(executable, operands, max_elements)
-        if _holds(in_range):
-            return _like(result, dtype).to(device)
-    return _like(run_wide(executable.recorded, operands), dtype).to(device)
+def _wider(
+    executable: Executable, operands: Sequence[Tensor], max_elements: int, like: Tensor
+) -> Tensor:
+    is_on_apple = like.device.type == "mps"  # It has no doubles.
+    operands = _promoted([it.cpu() if is_on_apple else it for it in operands], torch.float64)
+    if like.dtype.to_real() != torch.float64:
+        result, reports = executable.run(operands, max_elements)
+        if not reports or _holds(_verdict(result, reports)):
+            return _like(result, like.dtype).to(like.device)
+    return _like(run_wide(executable.recorded, operands), like.dtype).to(like.device)
 
 
-def _attempt(
-    executable: Executable, operands: Sequence[Tensor], max_elements: int
-) -> tuple[Tensor, Tensor | bool]:
-    result, reports = executable.run(operands, max_elements)
-    if not reports:
-        return result, True
+def _verdict(result: Tensor, reports: list[Report]) -> Tensor | bool:
     verdicts = [report.in_range for report in reports]
     if result.requires_grad:
-        verdicts.append(magnitudes.gradients_stay_in_range(reports, result))
-    return result, reduce(and_, verdicts)
+        verdicts.append(gradients_stay_in_range(reports, result))
+    return reduce(and_, verdicts)
 
 
 def _holds(in_range: Tensor | bool) -> bool:
     return bool(peak(~in_range) == 0) if isinstance(in_range, Tensor) else bool(in_range)
 
 
-def _guarded(result: Tensor, in_range: Tensor | bool) -> Tensor:
+def _guarded(result: Tensor, in_range: Tensor) -> Tensor:
     """Make a graph fail where it would be wrong. An assertion would take a GPU's context along."""
-    in_range = torch.as_tensor(in_range, device=result.device)
     if is_capturing(result):
         return result.masked_fill(~in_range, math.nan)
     torch._assert_async(in_range | result.isnan().any(), _OUT_OF_RANGE)

@@ -21,12 +21,11 @@ from tnlib.kernels import (  # noqa: F401
     layer_norm,
     scaling,
 )
-from tnlib.kernels.magnitudes import Magnitudes, Report, judge, measure, merged
+from tnlib.kernels.magnitudes import LOW, Magnitudes, Report, are_ordinary, judge, measure, merged
 from tnlib.linalg.splitting import split_tensor
 from tnlib.linalg.truncation import Truncation
 
 Calls = Sequence[tuple[Step, tuple[int, ...]]]  # Each step, and the values that it uses up.
-_LOW = 2.0**-60  # Products of two that are above this are right, whatever their factors were.
 _keys = count()
 BY_KEY: "WeakValueDictionary[int, Executable]" = WeakValueDictionary()
 
@@ -62,8 +61,9 @@ class Executable:
         made = {value for step in plan.before for value in step.writes} & plan.watch.factors
         self._late_factors = made.intersection(plan.region.inputs if plan.region else ())
         self._early_factors = plan.watch.factors - self._late_factors
+        self._has_exponents = any(isinstance(step.op, ops.ApplyExponents) for step in steps)
         self._numbers = [Magnitudes(1.0, 1 / it, it) for it in plan.watch.numbers]
-        self._multiplies_only_in_region = not any(
+        self._only_region_multiplies = not any(
             it.op.n_factors for it in (*plan.before, *plan.after)
         )
 
@@ -94,10 +94,17 @@ class Executable:
                 state.call(self._region)
             state.call(self._after)
         result = live[plan.program.output]
-        if watch.results and (result.is_floating_point() or result.is_complex()):
-            found = merged(state.results, state.factors + self._numbers)
-            is_ordinary = watch.n_factors == 2 and type(found.least) is float and found.least > _LOW
-            if not (is_ordinary or (choice and self._multiplies_only_in_region)):
+        if not watch.results or not (result.is_floating_point() or result.is_complex()):
+            return result, state.reports
+        factors, is_complete = (
+            state.factors + self._numbers,
+            choice and self._only_region_multiplies,
+        )
+        may_be_tiny = self._has_exponents and result.requires_grad
+        if not (is_complete and not may_be_tiny and are_ordinary(state.results + factors)):
+            found = merged(state.results, factors)
+            is_clear = watch.n_factors == 2 and type(found.least) is float and found.least > LOW
+            if not (is_complete or is_clear):  # Only the factors can show that nothing was lost.
                 found = merged([found], [measure([operands[number] for number in watch.inputs])])
             state.reports.append(judge(result.dtype, found, *[found] * watch.n_factors))
         return result, state.reports

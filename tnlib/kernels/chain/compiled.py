@@ -1,8 +1,8 @@
 """The Numba loops of the chain kernel. ``cpu.py`` prepares their arguments.
 
 The batch lies in the vector lanes: a state is a ``(bond, lanes)`` matrix, so any bond size
-vectorizes. After each site the state is scaled by a power of two, which is exact, and the exponents
-are summed per sample. A site whose values are not all moderate is checked for loss of range.
+vectorizes. A state that drifts away from 1 is scaled by a power of two, which is exact, and the
+exponents are summed per sample. A site with extreme values is checked for loss of range.
 """
 
 import numpy as np
@@ -49,6 +49,7 @@ _Chunk = tuple[Array, Array, int, Matrix, int, int]
 _Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array]
 # Between these bounds, no product of a normalized state and a feature can leave the range.
 _LOW, _HIGH = 2.0**-42, 2.0**20
+_DRIFT = 16.0  # A state is scaled once a lane is this far from 1.
 
 
 @called
@@ -75,23 +76,28 @@ def _fold(m: int, n: int, lanes: int, a: Matrix, a_stride: int, b: Matrix, c: Ma
 
 
 @inlined
-def _is_moderate(m: int, lanes: int, states: Array, at: int, phys: int, features: Matrix) -> bool:
-    """Return whether a new state, and its features but for their zeros, lie within the bounds.
-
-    It leaves each lane's largest entry in row ``m``.
+def _survey(
+    m: int, lanes: int, states: Array, at: int, phys: int, features: Matrix
+) -> tuple[bool, bool]:
+    """Return whether a new state and its features, but for their zeros, are moderate, and whether
+    each lane's largest entry is still near 1. It leaves those entries in row ``m``.
     """
-    least, most = constant(states, 1.0), constant(states, 1.0)
+    least = most = lowest_top = constant(states, 1.0)
     for lane in range(0, lanes, vector_length(states)):
         smallest, largest = constant(states, 1.0), constant(states, 0.0)
         for row in range(m):
             value = load(states, at + row * lanes + lane)
             smallest, largest = min_abs(smallest, value), max_abs(largest, value)
         store(states, at + m * lanes + lane, largest)
+        lowest_top = min_abs(lowest_top, largest)
         for i in range(phys):
             value = load(features[0], features[1] + i * features[2] + lane)
             smallest, largest = min_nonzero(smallest, value), max_abs(largest, value)
         least, most = min_abs(least, smallest), max_abs(most, largest)
-    return not (any_below(least, constant(states, _LOW)) | any_below(constant(states, _HIGH), most))
+    if any_below(least, constant(states, _LOW)) | any_below(constant(states, _HIGH), most):
+        return False, False
+    drifts = any_below(lowest_top, constant(states, 1 / _DRIFT))
+    return True, not (drifts | any_below(constant(states, _DRIFT), most))
 
 
 @called
@@ -176,14 +182,19 @@ def _forward(chunk: _Chunk, row: int, keep: bool, states: Array, at: int, work: 
             at += (n_in + 1) * lanes
         core = (_core(weights, sites, s, states), ZERO, step)
         product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
-        if _is_moderate(n_out, lanes, states, at, phys, features):
+        is_moderate, is_near_one = _survey(n_out, lanes, states, at, phys, features)
+        if is_moderate:
             smallest = _LOW / _HIGH
         else:
             results = _magnitudes(n_out, count, (states, at, lanes))
             smallest = _check(
                 results, _magnitudes(phys, count, features), core[0], smallest, report
             )
-        _normalize(n_out, lanes, states, at, exponents)
+        if is_near_one:
+            for lane in range(at + n_out * lanes, at + (n_out + 1) * lanes, vector_length(states)):
+                store(states, lane, constant(states, 1.0))
+        else:
+            _normalize(n_out, lanes, states, at, exponents)
     if smallest * smallest < np.finfo(states.dtype).tiny:  # Two segments may meet without a check.
         report[0] = 0
     return at
@@ -278,8 +289,9 @@ def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
     grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
     total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
-    work = (window, span, outer, turned, core, grad, total, reports[task])
-    reports[task, 0], reports[task, 1], reports[task, 2] = 1, _LOW, _HIGH
+    report = reports[task]
+    work = (window, span, outer, turned, core, grad, total, report)
+    report[0], report[1], report[2], report[3] = 1, _LOW, _HIGH, 0
     mode = flush_denormals()
     for sample in range(start, stop, CHUNK):
         count = min(CHUNK, stop - sample)
@@ -312,6 +324,7 @@ def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
                     transpose(width, count, (states, last, lanes), end)
                     for lane in range(count):
                         exponents[(sample + lane) * n_rows + first_row + row] = total[lane]
+                        report[3] = max(report[3], abs(total[lane]))
     restore_mode(mode)
 
 

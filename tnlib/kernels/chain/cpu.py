@@ -13,7 +13,7 @@ from tnlib.compiler import cost
 from tnlib.compiler.layouts import ChainLayout
 from tnlib.kernels import jit
 from tnlib.kernels.chain import compiled
-from tnlib.kernels.magnitudes import Report
+from tnlib.kernels.magnitudes import HIGH, LOW, Report
 from tnlib.kernels.matrices import CHUNK
 from tnlib.kernels.simd import VECTOR_BYTES
 
@@ -127,8 +127,8 @@ def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
 def _launch(
     tables: _Tables, weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
 ) -> np.ndarray:
-    """Return the fields of each task's ``Report``."""
-    found = np.empty((len(tables[0]), 3))
+    """Return for each task the fields of its ``Report``, and the size of its largest exponent."""
+    found = np.empty((len(tables[0]), 4))
     given = (x, jit.places(weights), *arrays, found)
     jit.launch(compiled, tables, given, n_tasks=len(found), scratch=int(tables[3][-1]))
     return found
@@ -145,7 +145,9 @@ def forward(
     saved = jit.aligned(n_saved * keep, flat.dtype)
     outputs = (ends.ravel(), exponents.ravel(), saved, _NO_GRADIENTS, saved[:0])
     found = _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
-    reports += [Report(bool(in_range), *bounds) for in_range, *bounds in found.tolist()]
+    for in_range, smallest, largest, exponent in found.tolist():
+        if not (in_range and smallest > LOW and largest < HIGH and exponent < 16):
+            reports.append(Report(bool(in_range), smallest, largest))
     return torch.from_numpy(ends), torch.from_numpy(exponents), torch.from_numpy(saved)
 
 

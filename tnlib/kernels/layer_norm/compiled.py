@@ -97,7 +97,10 @@ class LayerNormCall(NamedTuple):
 
     def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
         raw, x = [tensor.contiguous().numpy(force=True) for tensor in tensors]
-        result, stats = np.empty_like(raw[1:]), np.empty((len(x), 4, len(self.op.sizes)))
+        result, stats = (
+            np.empty((len(x), raw.shape[1]), raw.dtype),
+            np.empty((len(x), 4, len(self.op.sizes))),
+        )
         _forward(_tables(self.op), raw, x, result, stats)
         return [torch.from_numpy(result)], [torch.from_numpy(stats)]
 

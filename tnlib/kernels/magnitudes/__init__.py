@@ -6,7 +6,7 @@ underflow. Numbers here are floats on the CPU, and elsewhere tensors, so that no
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from tnlib.kernels import bridge
 from tnlib.kernels.magnitudes.rule import Magnitudes, Number, stays_in_range
 
 _FLOATS = frozenset([float])
+# Where all values and scales lie between these bounds, nothing can go wrong, so nothing is reported.
+LOW, HIGH = 2.0**-50, 2.0**30
 
 
 class Report(NamedTuple):
@@ -40,22 +42,22 @@ def _portable(tensor: Tensor, ignored: Tensor | None) -> Magnitudes:
     return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).amin(), sizes.amax())
 
 
-def _lowest(numbers: Sequence[Number]) -> Number:
+def _bound(choose: Callable[..., float], numbers: Sequence[Number]) -> Number:
+    """Apply ``min`` or ``max`` to floats, to tensors on their device, or to both."""
     if _FLOATS.issuperset(map(type, numbers)):
-        return min(numbers)
-    tensors = [number for number in numbers if isinstance(number, Tensor)]
-    lowest = torch.stack(tensors).amin() if len(tensors) > 1 else tensors[0]
-    floats = [number for number in numbers if not isinstance(number, Tensor)]
-    return lowest.clamp(max=min(floats)) if floats else lowest
+        return choose(numbers)
+    tensors = torch.stack([number for number in numbers if isinstance(number, Tensor)])
+    floats = choose([it for it in numbers if not isinstance(it, Tensor)], default=None)
+    found = tensors.amin() if choose is min else tensors.amax()
+    return found if floats is None else found.clamp(**{"max" if choose is min else "min": floats})
 
 
-def _highest(numbers: Sequence[Number]) -> Number:
-    if _FLOATS.issuperset(map(type, numbers)):
-        return max(numbers)
-    tensors = [number for number in numbers if isinstance(number, Tensor)]
-    highest = torch.stack(tensors).amax() if len(tensors) > 1 else tensors[0]
-    floats = [number for number in numbers if not isinstance(number, Tensor)]
-    return highest.clamp(min=max(floats)) if floats else highest
+def are_ordinary(found: Sequence[Magnitudes]) -> bool:
+    """Return whether these values are so moderate that any product of three is right."""
+    for least, smallest, largest in found:
+        if not (type(least) is float and least > 2**-35 < smallest and largest < 2**15):
+            return False
+    return True
 
 
 def merged(results: Sequence[Magnitudes], factors: Sequence[Magnitudes] = ()) -> Magnitudes:
@@ -64,7 +66,9 @@ def merged(results: Sequence[Magnitudes], factors: Sequence[Magnitudes] = ()) ->
         return results[0] if results else Magnitudes(math.inf, math.inf, 0.0)
     least, smallest, largest = zip(*results, *factors, strict=True)
     return Magnitudes(
-        _lowest(least[: len(results)] or (math.inf,)), _lowest(smallest), _highest(largest)
+        _bound(min, least[: len(results)] or (math.inf,)),
+        _bound(min, smallest),
+        _bound(max, largest),
     )
 
 
@@ -76,7 +80,7 @@ def normalized(found: Magnitudes) -> Magnitudes:
 
 def judge(dtype: torch.dtype, results: Magnitudes, *factors: Magnitudes) -> Report:
     """Report on sums of products that each take one entry from each of the ``factors``."""
-    term, largest = 1.0, _highest([1.0, results.largest, *[it.largest for it in factors]])
+    term, largest = 1.0, _bound(max, [1.0, results.largest, *[it.largest for it in factors]])
     for _, smallest, _ in factors:
         term = term * (min(smallest, 1.0) if type(smallest) is float else smallest.clamp(max=1))
     in_range = stays_in_range(results, term, largest, torch.finfo(dtype).tiny)
@@ -89,7 +93,7 @@ def gradients_stay_in_range(reports: Sequence[Report], output: Tensor) -> Number
     """Return whether the output over each intermediate value, about its gradient, is in range."""
     found, limits = measure([output]), torch.finfo(output.dtype)
     _, lows, highs = zip(*reports, strict=True)
-    smallest, largest = _lowest(lows), _highest(highs)
+    smallest, largest = _bound(min, (LOW, *lows)), _bound(max, (HIGH, *highs))
     not_too_small = found.smallest >= largest * (limits.tiny * 2**24)
     not_too_large = found.largest <= smallest * (limits.max * 2**-8)
     return (not_too_small & not_too_large) | (found.largest == math.inf)
