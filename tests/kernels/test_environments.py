@@ -101,7 +101,7 @@ def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
     }
     kinds = {
         "sites": "*i64",
-        "arms": "*i64",
+        "segments": "*i64",
         "batch": "i32",
         **dict.fromkeys(constants, "constexpr"),
     }

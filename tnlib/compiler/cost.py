@@ -65,6 +65,15 @@ def interpreter_wins(cycles: float, work: float, n_steps: int, n_inputs: int) ->
     return FLOPS_PER_CYCLE * cycles < FLOPS_PER_CALL * n_calls_saved + work
 
 
+def shares_by_segment(work: Sequence[int], batch: int, n_vectors: int, threads: int) -> bool:
+    """Return whether threads should take whole segments of a chain before they cut the batch.
+
+    Threads that share a segment each need a copy of its gradient, which matters unless it is small.
+    """
+    is_even = threads % len(work) == 0 and (max(work) <= 1.25 * min(work) or n_vectors == 1)
+    return is_even and (n_vectors < threads or sum(work) > 16 * batch)
+
+
 def scalar_cycles(m: int, n: int, k: int) -> int:
     """Return how long the interpreter takes for ``(m, k) @ (k, n)``, one number at a time."""
     return CYCLES_PER_TILE + m * k * (8 + 2 * n)

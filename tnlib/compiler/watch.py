@@ -17,13 +17,15 @@ class Watch(NamedTuple):
         inputs: The positions of those among the inputs of the program.
         numbers: The plain numbers that steps take, or their inverses if those are larger.
         n_factors: The most of all these that are multiplied before the next is measured.
+        has_exponents: Whether a result can be far smaller or larger than all of these.
     """
 
-    results: frozenset[int]
-    factors: frozenset[int]
-    inputs: tuple[int, ...]
-    numbers: tuple[float, ...]
-    n_factors: int
+    results: frozenset[int] = frozenset()
+    factors: frozenset[int] = frozenset()
+    inputs: tuple[int, ...] = ()
+    numbers: tuple[float, ...] = ()
+    n_factors: int = 2
+    has_exponents: bool = False
 
 
 def choose_watch(program: Program) -> Watch:
@@ -38,7 +40,8 @@ def choose_watch(program: Program) -> Watch:
     ops_used = [step.op for step in results.values()]
     sizes = {float(abs(op.number)) or 1.0 for op in ops_used if isinstance(op, ops.WithNumber)}
     numbers = tuple(max(size, 1 / size) for size in sizes)
-    return Watch(frozenset(results.keys() - skipped), factors, inputs, numbers, n_factors)
+    scales = any(isinstance(step.op, ops.ApplyExponents) for step in program.steps)
+    return Watch(frozenset(results.keys() - skipped), factors, inputs, numbers, n_factors, scales)
 
 
 def _operands(program: Program) -> dict[int, set[int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tnlib.compiler import ops
 from tnlib.compiler.builder import Builder
 from tnlib.compiler.ir import Op, Shape
-from tnlib.kernels import KERNELS
+from tnlib.kernels import KERNELS, chain, contraction, dense, layer_norm  # noqa: F401 (to register)
 from tnlib.kernels.modes import transforming
 from tnlib.runtime.checked import run_checked
 from tnlib.runtime.executable import Executable

@@ -10,17 +10,8 @@ from torch import Tensor
 from tnlib.compiler import ops
 from tnlib.compiler.ir import Program, Shape, Step, last_uses
 from tnlib.compiler.plan import complex_inputs, make_plan, result_sizes
-from tnlib.kernels import (  # noqa: F401
-    KERNELS,
-    bridge,
-    bytecode,
-    chain,
-    contraction,
-    dense,
-    implements,
-    layer_norm,
-    scaling,
-)
+from tnlib.compiler.watch import Watch
+from tnlib.kernels import KERNELS, bridge, bytecode, implements, scaling
 from tnlib.kernels.magnitudes import LOW, Magnitudes, Report, are_ordinary, judge, measure, merged
 from tnlib.linalg.splitting import split_tensor
 from tnlib.linalg.truncation import Truncation
@@ -58,14 +49,12 @@ class Executable:
         start, stop = len(plan.before), len(steps) - len(plan.after)
         self._before, self._region, self._after = calls[:start], calls[start:stop], calls[stop:]
         self._chooser = plan.region and bytecode.Chooser(plan.region, plan.watch.results)
+        # The interpreter measures its own inputs, so those wait until it is known whether it runs.
         made = {value for step in plan.before for value in step.writes} & plan.watch.factors
         self._late_factors = made.intersection(plan.region.inputs if plan.region else ())
-        self._early_factors = plan.watch.factors - self._late_factors
-        self._has_exponents = any(isinstance(step.op, ops.ApplyExponents) for step in steps)
+        self._watch = plan.watch._replace(factors=plan.watch.factors - self._late_factors)
         self._numbers = [Magnitudes(1.0, 1 / it, it) for it in plan.watch.numbers]
-        self._only_region_multiplies = not any(
-            it.op.n_factors for it in (*plan.before, *plan.after)
-        )
+        self._multiplies_outside = any(it.op.n_factors for it in (*plan.before, *plan.after))
 
     def interpreter_for(
         self, shapes: tuple[Shape, ...], tensors: Sequence[Tensor], max_elements: int
@@ -78,14 +67,13 @@ class Executable:
 
     def run(self, operands: Sequence[Tensor], max_elements: int) -> tuple[Tensor, list[Report]]:
         """Return the result in the precision of the operands, and the reports on its range."""
-        plan, watch, choice = self.plan, self.plan.watch, None
-        live = dict(zip(plan.program.inputs, operands, strict=True))
-        state = _State(watch.results, self._early_factors, live)
+        plan, choice = self.plan, None
+        state = _State(self._watch, live := dict(zip(plan.program.inputs, operands, strict=True)))
         state.call(self._before)
         if plan.region:
             inputs = [live[value] for value in plan.region.inputs]
             choice = self.interpreter_for(tuple([it.shape for it in inputs]), inputs, max_elements)
-            if choice:  # It measures its own inputs.
+            if choice:
                 call = bytecode.RegionCall(*choice, self._region_in_torch, state.results)
                 (live[plan.region.output],) = bridge.run(call, inputs)
             else:
@@ -94,26 +82,14 @@ class Executable:
                 state.call(self._region)
             state.call(self._after)
         result = live[plan.program.output]
-        if not watch.results or not (result.is_floating_point() or result.is_complex()):
-            return result, state.reports
-        factors, is_complete = (
-            state.factors + self._numbers,
-            choice and self._only_region_multiplies,
-        )
-        may_be_tiny = self._has_exponents and result.requires_grad
-        if not (is_complete and not may_be_tiny and are_ordinary(state.results + factors)):
-            found = merged(state.results, factors)
-            is_clear = watch.n_factors == 2 and type(found.least) is float and found.least > LOW
-            if not (is_complete or is_clear):  # Only the factors can show that nothing was lost.
-                found = merged([found], [measure([operands[number] for number in watch.inputs])])
-            state.reports.append(judge(result.dtype, found, *[found] * watch.n_factors))
+        if plan.watch.results and (result.is_floating_point() or result.is_complex()):
+            state.factors += self._numbers
+            state.report(result, None if choice and not self._multiplies_outside else operands)
         return result, state.reports
 
     def _region_in_torch(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         assert self.plan.region is not None
-        state = _State(
-            frozenset(), frozenset(), dict(zip(self.plan.region.inputs, inputs, strict=True))
-        )
+        state = _State(Watch(), dict(zip(self.plan.region.inputs, inputs, strict=True)))
         state.call(self._region)
         return (state.live[self.plan.region.output],)
 
@@ -121,40 +97,47 @@ class Executable:
 class _State:
     """The values that a run still needs, and what it has found about their magnitudes."""
 
-    def __init__(
-        self, results: frozenset[int], factors: frozenset[int], live: dict[int, Tensor]
-    ) -> None:
-        self.watched_results, self.watched_factors, self.live = results, factors, live
+    def __init__(self, watch: Watch, live: dict[int, Tensor]) -> None:
+        self.watch, self.live = watch, live
         self.results: list[Magnitudes] = []
         self.factors: list[Magnitudes] = []
         self.reports: list[Report] = []
+
+    def report(self, result: Tensor, unmeasured: Sequence[Tensor] | None) -> None:
+        """Judge the products. ``unmeasured`` are the operands, unless they have been measured."""
+        watch = self.watch
+        may_be_tiny = watch.has_exponents and result.requires_grad
+        if not (unmeasured or may_be_tiny) and are_ordinary(self.results + self.factors):
+            return
+        found = merged(self.results, self.factors)
+        is_clear = watch.n_factors == 2 and type(found.least) is float and found.least > LOW
+        if unmeasured and not is_clear:  # Only the factors can show that nothing was lost.
+            found = merged([found], [measure([unmeasured[number] for number in watch.inputs])])
+        self.reports.append(judge(result.dtype, found, *[found] * watch.n_factors))
 
     def call(self, calls: Calls) -> None:
         """Make calls, with autocast off: rounding errors add up over hundreds of factors."""
         if not calls:
             return
-        live, first = self.live, self.live[calls[0][0].reads[0]]
+        watch, live, first = self.watch, self.live, self.live[calls[0][0].reads[0]]
         device = "cpu" if first.is_cpu else first.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
                 return self.call(calls)
         for (op, reads, writes, _, _), frees in calls:
             kernel, given = KERNELS[type(op)], [live[value] for value in reads]
-            made = (
-                kernel(op, *given, reports=self.reports) if op.checks_range else kernel(op, *given)
-            )
+            options = {"reports": self.reports} if op.checks_range else {}
+            made = kernel(op, *given, **options)
             if isinstance(made, Tensor):
                 live[writes[0]] = made
             else:
                 live.update(zip(writes, made, strict=True))
-            if writes[0] in self.watched_results:
+            if writes[0] in watch.results:
                 self.results.append(measure([live[writes[0]]]))
                 if isinstance(op, ops.ApplyExponents):
                     self.factors.append(measure([scaling.half_power(op, *given)]))
-            elif not self.watched_factors.isdisjoint(writes):
-                self.factors.append(
-                    measure([live[it] for it in writes if it in self.watched_factors])
-                )
+            elif not watch.factors.isdisjoint(writes):
+                self.factors.append(measure([live[it] for it in writes if it in watch.factors]))
             del given, made
             for value in frees:
                 del live[value]

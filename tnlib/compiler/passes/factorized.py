@@ -74,9 +74,9 @@ def _candidates(
     width = writer.width([features[0][-1:]])
     for cut in range(1, len(sizes)):
         length = math.prod(sizes[cut:])
-        copies, (head, _, crossing) = layouts.n_copies(total, length), sides(weight, cut)
+        copies, (front, _, crossing) = layouts.n_copies(total, length), sides(weight, cut)
         few = copies * (total // width + total // length) <= cost.MOST_REGROUPED_PIECES
-        if head and few and (copies == 1 or not crossing):
+        if front and few and (copies == 1 or not crossing):
             yield partial(
                 Strategies.windowed, n_rows=n_rows, weight=weight, features=features, cut=cut
             )

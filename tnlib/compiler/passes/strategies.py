@@ -31,11 +31,11 @@ def factors_of(block: ops.FactorBlock, reads: Sequence[int]) -> Factors:
 
 def sides(weight: Factors, cut: int) -> tuple[list[Term], list[Term], Labels]:
     """Return the factors before a cut of the open labels, those after it, and what joins them."""
-    late = set(weight.output[cut:])
-    head = [term for term in weight.terms if late.isdisjoint(term.labels)]
-    tail = [term for term in weight.terms if not late.isdisjoint(term.labels)]
-    early = {*weight.output[:cut], *[label for term in head for label in term.labels]}
-    return head, tail, tuple(dict.fromkeys(k for term in tail for k in term.labels if k in early))
+    later = set(weight.output[cut:])
+    front = [term for term in weight.terms if later.isdisjoint(term.labels)]
+    back = [term for term in weight.terms if not later.isdisjoint(term.labels)]
+    early = {*weight.output[:cut], *[label for term in front for label in term.labels]}
+    return front, back, tuple(dict.fromkeys(k for term in back for k in term.labels if k in early))
 
 
 class Strategies:
@@ -165,13 +165,13 @@ class Strategies:
 
     def windowed(self, n_rows: int, weight: Factors, features: Features, cut: int) -> int:
         """Contract the factors after ``cut`` with stretches of the features; see ``Regrouping``."""
-        builder, (head, tail, crossing) = self.builder, sides(weight, cut)
+        builder, (front, back, crossing) = self.builder, sides(weight, cut)
         u, x = self._grid(features)
         length = math.prod(self.sizes(weight)[cut:])
-        ranks = [self._size_of(tail)[k] for k in crossing]
+        ranks = [self._size_of(back)[k] for k in crossing]
         grouping = layouts.regrouping(builder.shapes[u][1], builder.shapes[x][1], length)
         late = builder.reshape(
-            self.builder.einsum(tail, [*crossing, *weight.output[cut:]]),
+            self.builder.einsum(back, [*crossing, *weight.output[cut:]]),
             0,
             [math.prod(ranks), length],
         )
@@ -184,12 +184,14 @@ class Strategies:
         if grouping.copies == 1:
             return self._finish(
                 n_rows,
-                head,
+                front,
                 weight.output[:cut],
                 Term(stretches, (stretch, *crossing, BATCH_LABEL)),
             )
         early = builder.reshape(
-            self.builder.einsum(head, weight.output[:cut]), 0, [math.prod(self.sizes(weight)[:cut])]
+            self.builder.einsum(front, weight.output[:cut]),
+            0,
+            [math.prod(self.sizes(weight)[:cut])],
         )
         numbers = layouts.stretch_numbers(n_rows, self.width(features), grouping)
         groups = ops.Reshape(0, 1, (n_rows // grouping.copies, grouping.copies))
@@ -200,15 +202,15 @@ class Strategies:
         terms = [Term(rows, (group, copy, stretch)), Term(stretches, (copy, stretch, BATCH_LABEL))]
         return builder.reshape(self.builder.einsum(terms, [BATCH_LABEL, group, copy]), 1, [n_rows])
 
-    def _finish(self, n_rows: int, head: list[Term], output: list[int], stretches: Term) -> int:
+    def _finish(self, n_rows: int, front: list[Term], output: list[int], stretches: Term) -> int:
         """Contract the rest of the weight with the stretches, which may hold some of its open labels."""
         for label in (k for k in output if k in stretches.labels):
             size, inner = self._size_of([stretches])[label], next(self.fresh)
-            identity = self.builder.one(ops.Identity(size), head[0].value)
-            head = [*head, Term(identity, (label, inner))]
+            identity = self.builder.one(ops.Identity(size), front[0].value)
+            front = [*front, Term(identity, (label, inner))]
             stretches = Term(
                 stretches.value, tuple(inner if k == label else k for k in stretches.labels)
             )
         return self._against(
-            n_rows, Factors(head, output), Factors([stretches], [stretches.labels[0]])
+            n_rows, Factors(front, output), Factors([stretches], [stretches.labels[0]])
         )

@@ -1,7 +1,7 @@
 """What bytecode is made of.
 
 It works on cells in two spaces. A fixed cell holds one number, such as a weight. A cell in the
-lanes holds a vector, with one sample in each lane. Each space has a twin for gradients.
+lanes holds a vector, with one sample in each lane. Each space has a second one for gradients.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,12 @@ import numpy as np
 FILL, LOAD, STORE, SPLIT, POWERS, LOG, MEASURE = range(7)
 # Products of vectors, of numbers and vectors, of operands packed into vectors, and of numbers.
 LANES_PRODUCT, MIXED_PRODUCT, PACKED_PRODUCT, SCALAR_PRODUCT = range(7, 11)
-FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for its twin.
+FIXED, LANES, GRADIENT = 0, 1, 2  # A space is FIXED or LANES, plus GRADIENT for the second.
 N_SPACES = 4  # In encoded instructions, higher numbers stand for the tensors.
 
 MIXED_ROWS = 6  # The tiles of a product that fit into registers.
 LANES_ROWS, LANES_COLUMNS = 3, 2
-DEPTH = (
-    256  # The most vectors of the right operand that one tile reads, so that they stay in cache.
-)
+DEPTH = 256  # The most vectors of the right operand that a tile reads; they stay in cache.
 
 
 class Buffer(NamedTuple):

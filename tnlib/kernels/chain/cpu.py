@@ -74,17 +74,10 @@ def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
 
 
 def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list[tuple[int, ...]]:
-    """Return a row per task: first segment, last segment, first sample, last sample, gradient replica.
-
-    Threads that share a segment each need their own copy of its gradient, so segments of like size go
-    to different threads before the batch is cut, unless that gradient is small beside the batch.
-    """
+    """Return a row for each task: its segments' and its samples' bounds, and its gradient replica."""
     n_vectors = -(-batch // length)
     threads = max(1, min(threads, sum(work) * n_vectors * length // cost.MULTIPLY_ADDS_PER_THREAD))
-    like_size = max(work) <= 1.25 * min(work) or n_vectors == 1
-    by_segment = (
-        threads % len(work) == 0 and like_size and (n_vectors < threads or sum(work) > 16 * batch)
-    )
+    by_segment = cost.shares_by_segment(work, batch, n_vectors, threads)
     groups = list(pairwise(range(len(work) + 1))) if by_segment else [(0, len(work))]
     n_parts = min(threads // len(groups), n_vectors)
     parts = list(enumerate(jit.cut_batch(batch, length, n_parts)))

@@ -18,52 +18,31 @@ BLOCK = 16  # The smallest that tl.dot takes: a chain is sequential, so more pro
 
 
 @lru_cache(maxsize=64)
-def _tables(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor]:
-    starts, sites, segments = list(accumulate(layout.sizes, initial=0)), [], []  # type: ignore[var-annotated]
-    row = n_ends = 0
+def _tables(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor, int]:
+    """Return the sites, the segments, and how many numbers a sample saves for the backward pass."""
+    starts, row, n_ends = list(accumulate(layout.sizes, initial=0)), 0, 0
+    sites, segments = list[tuple[int, ...]](), []
     for segment in layout.segments:
         segments.append((len(sites), len(sites) + len(segment.sites), segment.mirrored, n_ends))
         n_ends += segment.width
         for weight, offset, column, n_in, phys, n_out in segment.sites:
             sites.append((starts[weight] + offset, column, n_in, phys, n_out, row))
             row += n_in + 1
-    return cacheable(np.array(sites, np.int64), device), cacheable(
-        np.array(segments, np.int64), device
-    )
-
-
-@lru_cache(maxsize=64)
-def _n_states(layout: ChainLayout) -> int:
-    return sum(site.n_in + 1 for segment in layout.segments for site in segment.sites)
+    first, second = [cacheable(np.array(rows, np.int64), device) for rows in (sites, segments)]
+    return first, second, row
 
 
 def _launch(
-    kernel: JITFunction,
-    layout: ChainLayout,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    *tensors: Tensor,
-    **options: int,
+    kernel: JITFunction, layout: ChainLayout, given: Sequence[Tensor], *rest: Tensor, **options: int
 ) -> None:
-    flat = (
-        weights[0].detach()
-        if len(weights) == 1
-        else torch.cat([w.detach().view(-1) for w in weights])
-    )
+    """Run a program on the features and weights that are ``given``, and on its other tensors."""
+    x, *weights = [tensor.detach() for tensor in given]
+    flat = weights[0] if len(weights) == 1 else torch.cat([it.view(-1) for it in weights])
     grid = (-(-len(x) // BLOCK), len(layout.segments))
+    options.update(batch=len(x), n_columns=layout.n_columns, n_ends=layout.n_ends, BLOCK=BLOCK)
     bond = max(16, 1 << (layout.widest - 1).bit_length())
-    sizes = {"batch": len(x), "n_columns": layout.n_columns, "n_ends": layout.n_ends}
     with torch.cuda.device_of(x):
-        kernel[grid](
-            flat,
-            x.detach(),
-            *tensors,
-            *_tables(layout, x.device),
-            **sizes,
-            **options,
-            BLOCK=BLOCK,
-            BOND=bond,
-        )
+        kernel[grid](flat, x, *rest, *_tables(layout, x.device)[:2], **options, BOND=bond)
 
 
 def forward(
@@ -72,9 +51,9 @@ def forward(
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
     batch, n_segments = len(x), len(layout.segments)
     ends, exponents = x.new_empty(batch, layout.n_ends), x.new_empty(batch, n_segments)
-    saved, found = x.new_empty(_n_states(layout) * batch * keep), x.new_empty(3, batch, n_segments)
-    outputs = (ends, exponents, saved, found)
-    _launch(gpu_kernels.forward, layout, x, weights, *outputs, n_segments=n_segments, KEEP=keep)
+    saved = x.new_empty(_tables(layout, x.device)[2] * batch * keep)
+    outputs = (ends, exponents, saved, found := x.new_empty(3, batch, n_segments))
+    _launch(gpu_kernels.forward, layout, [x, *weights], *outputs, n_segments=n_segments, KEEP=keep)
     results = Magnitudes(found[0].amin(), found[1].amin(), found[2].amax())
     reports.append(judge(x.dtype, results, normalized(results), measure([x]), measure(weights)))
     return ends, exponents, saved
@@ -94,14 +73,14 @@ def backward(
     flat = x.new_zeros(sum(layout.sizes) * needs_weights)
     tensors = (grad_ends.contiguous(), saved, flat, grad_x)
     _launch(
-        gpu_kernels.backward, layout, x, weights, *tensors, FOR_WEIGHTS=needs_weights, FOR_X=needs_x
+        gpu_kernels.backward,
+        layout,
+        [x, *weights],
+        *tensors,
+        FOR_WEIGHTS=needs_weights,
+        FOR_X=needs_x,
     )
     if not needs_weights:
         return [grad_x, *[x.new_empty(0) for _ in weights]]
-    # A torch operator may not return views of one tensor.
-    pieces = (
-        [flat]
-        if len(weights) == 1
-        else [piece.clone() for piece in flat.split_with_sizes(layout.sizes)]
-    )
+    pieces = flat.split_with_sizes(layout.sizes)
     return [grad_x, *[piece.view(w.shape) for piece, w in zip(pieces, weights, strict=True)]]
