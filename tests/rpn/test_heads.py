@@ -72,6 +72,8 @@ def tensor_train(f):
 )
 def test_weights_follow_their_formula(reconciliation, formula):
     head = rpn.RPNHead(4, 6, rpn.TaylorExpansion(), reconciliation, **F64)
+    if bias := head.factor_nodes().get("bias"):
+        bias.tensor = torch.randn(bias.shape, **F64)
     assert_near(head.to_dense(), formula(factors(head)))
     assert count(head) == reconciliation.n_parameters(6, 20) or formula is tensor_train
 

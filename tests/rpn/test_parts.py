@@ -81,7 +81,26 @@ def test_batch_norm_without_state_gives_tinybigs_outputs():
     assert_near(ours.eval()(x), theirs.eval()(x), 1e-4)
 
 
-def test_scales_of_random_matrices_learn_at_the_suggested_rate(digits):
+@pytest.mark.parametrize(
+    ("reconciliation", "most"),
+    [
+        (rpn.RandomMatrixAdaptionReconciliation(64), 1.3),
+        (rpn.HypernetReconciliation(), 1.7),
+        (rpn.RandomMatrixHypernetReconciliation(64), 1.9),
+    ],
+    ids=lambda it: type(it).__name__,
+)
+def test_few_numbers_learn_to_steer_random_matrices(reconciliation, most, digits):
     x, y = digits.train[0].flatten(1), digits.train[1]
-    head = rpn.RPNHead(64, 10, reconciliation=rpn.RandomMatrixAdaptionReconciliation(64))
-    assert tn.fit(head, (x, y), epochs=10, progress=False).loss[-1] < 1.8
+    head = rpn.RPNHead(64, 10, reconciliation=reconciliation)
+    assert head(x).std() < 1
+    assert tn.fit(head, (x, y), epochs=5, progress=False).loss[-1] < most
+
+
+@pytest.mark.parametrize(
+    "kind", [rpn.LaguerreExpansion, rpn.GegenbauerExpansion, rpn.JacobiExpansion]
+)
+def test_every_degree_follows_a_changed_alpha(kind):
+    changed, x = kind(3, alpha=1.0), torch.rand(2, 4)
+    changed.alpha = 2.5
+    assert torch.equal(changed(x), kind(3, alpha=2.5)(x))

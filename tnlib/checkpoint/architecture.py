@@ -14,7 +14,7 @@ from tnlib.arguments import arguments_of
 from tnlib.checkpoint.attachments import uncompiled
 from tnlib.checkpoint.codec import Json, decode, encode
 from tnlib.graph import TensorNetwork
-from tnlib.rpn.processing import Processing
+from tnlib.rpn.parts import Processing
 
 _TORCH_CLASSES = """
     AdaptiveAvgPool2d AvgPool2d BatchNorm1d BatchNorm2d CELU ConstantPad3d Conv1d Conv2d Dropout

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tnlib import rpn
 from tnlib.errors import ShapeError
-from tnlib.rpn.processing import Processing
+from tnlib.rpn.parts import Processing
 
 _RANDOM = (
     rpn.MaskingReconciliation,

@@ -56,24 +56,23 @@ from tnlib.rpn.expansions.wavelets import (
 from tnlib.rpn.head import RPNHead
 from tnlib.rpn.layers import RPN, RPNLayer
 from tnlib.rpn.presets import kan, kernel_machine, mlp, taylor_network
-from tnlib.rpn.reconciliations.base import Factor, Reconciliation
-from tnlib.rpn.reconciliations.basic import (
+from tnlib.rpn.reconciliations import (
     ConstantReconciliation,
+    DualLPHMReconciliation,
+    DuplicatedPaddingReconciliation,
     EyeReconciliation,
+    Factor,
+    HMReconciliation,
     HypernetReconciliation,
     IdentityReconciliation,
     LowRankReconciliation,
+    LPHMReconciliation,
     MaskingReconciliation,
     RandomMatrixAdaptionReconciliation,
     RandomMatrixHypernetReconciliation,
+    Reconciliation,
+    TensorTrainReconciliation,
 )
-from tnlib.rpn.reconciliations.products import (
-    DualLPHMReconciliation,
-    DuplicatedPaddingReconciliation,
-    HMReconciliation,
-    LPHMReconciliation,
-)
-from tnlib.rpn.reconciliations.tensor_train import TensorTrainReconciliation
 from tnlib.rpn.remainders import (
     ConstantRemainder,
     IdentityRemainder,

@@ -14,10 +14,8 @@ from tnlib.graph.replay import in_parts
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
-from tnlib.rpn.parts import Part
-from tnlib.rpn.processing import Processing, Steps
-from tnlib.rpn.reconciliations.base import Factor, Reconciliation, initial_values
-from tnlib.rpn.reconciliations.basic import IdentityReconciliation
+from tnlib.rpn.parts import Part, Processing, Steps
+from tnlib.rpn.reconciliations import Factor, IdentityReconciliation, Reconciliation, initial_values
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
 from tnlib.sizes import positive, readable_bytes
 

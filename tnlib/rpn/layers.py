@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
 from operator import add, mul
-from typing import Any
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +13,17 @@ from tnlib.errors import ShapeError
 from tnlib.graph.network import Explanation
 from tnlib.rpn.head import RPNHead
 
-_FUSIONS = ("mean", "sum", "product", "concat", "learned")
+Fusion = Literal["mean", "sum", "product", "concat", "learned"]
 
 
-def _modules(name: str, given: Sequence[Any], kinds: tuple[type, ...]) -> nn.ModuleList:
-    if (
-        not isinstance(given, list | tuple | nn.ModuleList)
-        or not given
-        or not all(isinstance(m, kinds) for m in given)
-    ):
+def _check_list(name: str, given: object, *kinds: type) -> None:
+    items = given if isinstance(given, list | tuple | nn.ModuleList) else ()
+    if not items or not all(isinstance(item, kinds) for item in items):
         raise TypeError(f"{name} must be a list of one or more {kinds[0].__name__}, got {given!r}")
-    return nn.ModuleList(given)
 
 
 class RPNLayer(nn.Module):
-    """Heads that take the same input.
+    """Heads that take the same input, from ``(*batch, m)`` to ``(*batch, n)``.
 
     Args:
         heads: The heads. Their weights stay as they are.
@@ -35,11 +31,12 @@ class RPNLayer(nn.Module):
             ``"learned"`` for a weighted sum that starts as the mean.
     """
 
-    def __init__(self, heads: Sequence[RPNHead], fusion: str = "mean") -> None:
+    def __init__(self, heads: Sequence[RPNHead], fusion: Fusion = "mean") -> None:
         super().__init__()
-        if fusion not in _FUSIONS:
-            raise ValueError(f"fusion must be one of {_FUSIONS}, got {fusion!r}")
-        self.heads, self.fusion = _modules("heads", heads, (RPNHead,)), fusion
+        if fusion not in get_args(Fusion):
+            raise ValueError(f"fusion must be one of {get_args(Fusion)}, got {fusion!r}")
+        _check_list("heads", heads, RPNHead)
+        self.heads, self.fusion = nn.ModuleList(heads), fusion
         if len(set(heads)) < len(heads):
             raise ValueError("the same head occurs twice; build a new one for each place")
         sizes = [(head.m, head.n) for head in heads]
@@ -70,19 +67,16 @@ class RPNLayer(nn.Module):
 
 
 class RPN(nn.Module):
-    """Layers, one after another. A head may stand for a layer of its own."""
+    """Layers in turn, from ``(*batch, m)`` to ``(*batch, n)``. A head may stand for a layer."""
 
     def __init__(self, layers: Sequence[RPNLayer | RPNHead]) -> None:
         super().__init__()
-        given = _modules("layers", layers, (RPNLayer, RPNHead))
-        self.layers: Any = nn.ModuleList(
-            [RPNLayer([it]) if isinstance(it, RPNHead) else it for it in given]
-        )
-        for number, (a, b) in enumerate(pairwise(self.layers)):
+        _check_list("layers", layers, RPNLayer, RPNHead)
+        given = [RPNLayer([it]) if isinstance(it, RPNHead) else it for it in layers]
+        for i, (a, b) in enumerate(pairwise(given)):
             if a.n != b.m:
-                raise ShapeError(
-                    f"layer {number} has {a.n} outputs, but the next takes {b.m} inputs"
-                )
+                raise ShapeError(f"layer {i} has {a.n} outputs, but the next takes {b.m} inputs")
+        self.layers = nn.ModuleList(given)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
@@ -92,6 +86,5 @@ class RPN(nn.Module):
     def explain(self, batch_size: int = 64) -> str:
         """Describe the plan of each head."""
         heads = [(name, m) for name, m in self.named_modules() if isinstance(m, RPNHead)]
-        return Explanation(
-            "\n\n".join(f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads)
-        )
+        plans = [f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads]
+        return Explanation("\n\n".join(plans))

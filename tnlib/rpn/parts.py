@@ -1,13 +1,17 @@
-"""What expansions, reconciliations and remainders have in common."""
+"""What expansions, reconciliations and remainders share, and the steps before and after them."""
 
 import copy
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of
+from tnlib.kernels.layer_norm import EPS
 
-Self = TypeVar("Self", bound="Part")
+AnyPart = TypeVar("AnyPart", bound="Part")
+Steps = str | nn.Module | Sequence[str | nn.Module] | None
 
 
 class Part(nn.Module):
@@ -16,7 +20,7 @@ class Part(nn.Module):
     _in_use = False
     _built_from: tuple[str, ...] = ()  # The attributes that a head reads only once.
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if self._in_use and name in self._built_from:
             raise AttributeError(
                 f"a head has been built from {type(self).__name__}.{name}, so that cannot change; "
@@ -24,7 +28,7 @@ class Part(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def claimed(self: Self) -> Self:
+    def claimed(self: AnyPart) -> AnyPart:
         """Return this part for a head, or a copy if another head has it already."""
         part = copy.deepcopy(self) if self._in_use else self
         part._in_use = True
@@ -36,7 +40,69 @@ class Part(nn.Module):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def check_positive(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if not number > 0:
-            raise ValueError(f"{name} must be positive, got {number}")
+class _Function(nn.Module):
+    """A step for which torch has no module that works at any size."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.name == "batch_norm":
+            raise ValueError("'batch_norm' gets its size from a head; give nn.BatchNorm1d(size)")
+        return x.exp() if self.name == "exp" else nn.functional.layer_norm(x, x.shape[-1:], eps=EPS)
+
+
+_NAMED: dict[str, Callable[[], nn.Module]] = {
+    "celu": nn.CELU,
+    "dropout": nn.Dropout,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "leaky_relu": nn.LeakyReLU,
+    "log_softmax": partial(nn.LogSoftmax, dim=-1),
+    "relu": nn.ReLU,
+    "sigmoid": nn.Sigmoid,
+    "silu": nn.SiLU,
+    "softmax": partial(nn.Softmax, dim=-1),
+    "softplus": nn.Softplus,
+    "tanh": nn.Tanh,
+    **{name: partial(_Function, name) for name in ("batch_norm", "exp", "layer_norm")},
+}
+
+
+class Processing(nn.Module):
+    """Steps that keep the shape ``(batch, size)``. They are submodules, so they train and save."""
+
+    _modules: dict[str, nn.Module]  # type: ignore[assignment]
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__()
+        several = isinstance(steps, list | tuple)
+        self.given = tuple(steps) if several else () if steps is None else (steps,)  # type: ignore[arg-type]
+        for number, step in enumerate(self.given):
+            if not isinstance(step, nn.Module) and step not in _NAMED:
+                raise ValueError(f"a step must be a module or one of {list(_NAMED)}, got {step!r}")
+            self.add_module(str(number), _NAMED[step]() if isinstance(step, str) else step)
+
+    def bind(self, size: int) -> None:
+        """Create the steps that need to know the size."""
+        for number, step in enumerate(self.given):
+            if step == "batch_norm":
+                self.add_module(str(number), nn.BatchNorm1d(size))
+
+    def arguments(self) -> list[str | nn.Module]:
+        """Return the steps as they would be given now."""
+        pairs = zip(self.given, self._modules.values(), strict=True)
+        return [step if isinstance(step, str) else module for step, module in pairs]
+
+    def applied(self, x: Tensor) -> Tensor:
+        """Like calling it, but free if there are no steps."""
+        return self(x) if self.given else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        for step in self._modules.values():
+            x = step(x)
+        return x
+
+    def __repr__(self) -> str:
+        return repr(self.arguments())

@@ -1,27 +1,23 @@
-"""Familiar models, written as RPNs."""
+"""Familiar models, written as RPNs. Each maps ``(*batch, dims[0])`` to ``(*batch, dims[-1])``."""
 
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
+from tnlib.rpn.expansions import basic
 from tnlib.rpn.expansions.base import TaylorExpansion
-from tnlib.rpn.expansions.basic import (
-    BSplineExpansion,
-    GaussianRBFExpansion,
-    IdentityExpansion,
-    InverseQuadraticRBFExpansion,
-)
 from tnlib.rpn.head import RPNHead
 from tnlib.rpn.layers import RPN
-from tnlib.rpn.processing import Steps
-from tnlib.rpn.reconciliations.products import DualLPHMReconciliation
+from tnlib.rpn.parts import Steps
+from tnlib.rpn.reconciliations import DualLPHMReconciliation
 from tnlib.rpn.remainders import LinearRemainder
 
+Kernel = Literal["linear", "gaussian", "inverse_quadratic"]
 _KERNELS = {
-    "linear": IdentityExpansion,
-    "gaussian": GaussianRBFExpansion,
-    "inverse_quadratic": InverseQuadraticRBFExpansion,
+    "linear": basic.IdentityExpansion,
+    "gaussian": basic.GaussianRBFExpansion,
+    "inverse_quadratic": basic.InverseQuadraticRBFExpansion,
 }
 
 
@@ -40,12 +36,12 @@ def mlp(dims: Sequence[int], activation: Steps = "relu") -> RPN:
 
 def kan(dims: Sequence[int], grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3) -> RPN:
     """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU."""
-    splines, base = BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
+    splines, base = basic.BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
     return RPN([RPNHead(m, n, splines, remainder=base) for m, n in _sizes(dims)])
 
 
-def kernel_machine(m: int, n: int, kernel: str = "gaussian", **options: Any) -> RPN:
-    """Return a linear model on the features of a kernel.
+def kernel_machine(m: int, n: int, kernel: Kernel = "gaussian", **options: Any) -> RPN:
+    """Return a linear model on the features of a kernel, from ``(*batch, m)`` to ``(*batch, n)``.
 
     Args:
         m: The number of inputs.
@@ -66,6 +62,5 @@ def taylor_network(dims: Sequence[int] = (784, 64, 64, 10), r: int = 5) -> RPN:
         9330
     """
     expansion = TaylorExpansion(d=2, postprocess="layer_norm")
-    return RPN(
-        [RPNHead(m, n, expansion, DualLPHMReconciliation(q=m, r=r)) for m, n in _sizes(dims)]
-    )
+    heads = [RPNHead(m, n, expansion, DualLPHMReconciliation(q=m, r=r)) for m, n in _sizes(dims)]
+    return RPN(heads)

@@ -1,16 +1,13 @@
 """Remainders: the term that a head adds to the product of weight and features."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from tnlib.errors import ShapeError
-from tnlib.rpn.parts import Part
-from tnlib.rpn.processing import Processing, Steps
+from tnlib.rpn.parts import Part, Processing, Steps
 
 
 class Remainder(Part):
-    """A remainder. A subclass writes ``map``, and ``bind`` if it has parameters.
+    """From ``(batch, m)`` to ``(batch, n)``. A subclass writes ``map``, and ``bind`` for parameters.
 
     Args:
         preprocess: Steps before the map; see ``RPNHead``.
@@ -36,9 +33,9 @@ class Remainder(Part):
 
 
 class ConstantRemainder(Remainder):
-    """``c`` for every output."""
+    """``(batch, n)``: ``c`` for every output."""
 
-    def __init__(self, c: float = 1.0, **steps: Any) -> None:
+    def __init__(self, c: float = 1.0, **steps: Steps) -> None:
         super().__init__(**steps)
         self.c = c
 
@@ -47,21 +44,18 @@ class ConstantRemainder(Remainder):
 
 
 class ZeroRemainder(ConstantRemainder):
-    """Nothing. A head skips it."""
+    """``(batch, n)``: zeros. A head skips it."""
 
     def __init__(self) -> None:
         super().__init__(0.0)
 
 
 class IdentityRemainder(Remainder):
-    """``x`` itself, for a head with as many outputs as inputs."""
+    """``(batch, m)``: ``x`` itself, for a head with as many outputs as inputs."""
 
     def bind(self, m: int, n: int) -> None:
         if m != n:
-            raise ShapeError(
-                f"IdentityRemainder needs as many outputs as inputs, got {m} -> {n}; use "
-                "LinearRemainder"
-            )
+            raise ShapeError(f"IdentityRemainder needs m == n, got {m} -> {n}; use LinearRemainder")
         super().bind(m, n)
 
     def map(self, x: Tensor) -> Tensor:
@@ -69,9 +63,9 @@ class IdentityRemainder(Remainder):
 
 
 class LinearRemainder(Remainder):
-    """A linear layer."""
+    """``(batch, n)``: a linear layer of ``x``."""
 
-    def __init__(self, bias: bool = False, **steps: Any) -> None:
+    def __init__(self, bias: bool = False, **steps: Steps) -> None:
         super().__init__(**steps)
         self.bias = bias
 

@@ -1,17 +1,17 @@
-"""Expansions map each sample to a longer vector of features."""
+"""Expansions map ``(*batch, m)`` to the features ``(*batch, D)``, and can be combined."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from tnlib.rpn.parts import Part
-from tnlib.rpn.processing import Processing, Steps
+from tnlib.kernels.modes import can_inspect
+from tnlib.rpn.parts import Part, Processing, Steps
 from tnlib.sizes import positive
 
-MOST_ORDER = 32
+MOST_ORDER, MOST_TERMS = 32, 10_000
 
 
 class Structure(NamedTuple):
@@ -27,21 +27,24 @@ class Structure(NamedTuple):
 
     @classmethod
     def dense(cls, size: int) -> "Structure":
+        """Return the structure of one factor of this length."""
         return cls((size,), ((0,),))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
+        """For each block, the lengths of its factors."""
         return [tuple(self.sizes[factor] for factor in block) for block in self.blocks]
 
     @property
     def size(self) -> int:
+        """The number of features, ``D``."""
         return sum([math.prod([self.sizes[i] for i in block]) for block in self.blocks])
 
 
 class Expansion(Part):
     """An expansion. A subclass writes ``expand``; one with outer products, ``factors`` too.
 
-    Called on ``(*batch, m)``, it forms all the features. In a head, only its factors are formed.
+    Called on ``(*batch, m)``, it forms the features ``(*batch, D)``. A head forms only its factors.
 
     Args:
         preprocess: Steps before it; see ``RPNHead``.
@@ -87,11 +90,7 @@ class Expansion(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0:
-            given = (
-                f"{x.dtype} of shape {tuple(x.shape)}"
-                if isinstance(x, Tensor)
-                else type(x).__name__
-            )
+            given = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"expected a floating-point tensor of shape (*batch, m), got {given}")
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         features = self.postprocess.applied(self.expand(self.preprocess.applied(rows)))
@@ -103,16 +102,34 @@ def by_feature(terms: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(terms), 2).flatten(1)
 
 
+def check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number > 0:
+            raise ValueError(f"{name} must be positive, got {number}")
+
+
+def check_in_range(expansion: Expansion, x: Tensor, largest_term: Tensor) -> None:
+    """Raise if an expansion overflowed. NaN in the input is passed on."""
+    if can_inspect(x) and not math.isfinite(largest_term.detach().sum()):
+        overflowed = ~largest_term.isfinite() & x.isfinite()
+        if overflowed.any():
+            raise OverflowError(
+                f"{expansion} overflows {x.dtype} at x = {x[overflowed][0].item():.4g}; scale the "
+                "input, for example with preprocess='tanh'"
+            )
+
+
 class Powers(Expansion):
     """Some features, their outer product with themselves, and so on up to order ``d``."""
 
     _built_from = ("d", "postprocess")
 
-    def __init__(self, d: int, **steps: Any) -> None:
+    def __init__(self, d: int = 2, **steps: Steps) -> None:
         super().__init__(**steps)
         self.d = positive("d", d, MOST_ORDER)
 
     def base(self, x: Tensor) -> Tensor:
+        """Map ``(batch, m)`` to the features of order 1, ``(batch, size)``."""
         raise NotImplementedError
 
     def factors(self, x: Tensor) -> list[Tensor]:
@@ -131,15 +148,12 @@ class Powers(Expansion):
 
 
 class TaylorExpansion(Powers):
-    """``x``, ``x ⊗ x`` and so on up to order ``d``: no constant, no factorials, repeats kept.
+    """``(*batch, m + … + m**d)``: ``x``, ``x ⊗ x`` and so on, with no constant and no factorials.
 
     Example:
         >>> TaylorExpansion(d=2)(torch.tensor([2.0, 3.0]))
         tensor([2., 3., 4., 6., 6., 9.])
     """
-
-    def __init__(self, d: int = 2, **steps: Any) -> None:
-        super().__init__(d, **steps)
 
     def base(self, x: Tensor) -> Tensor:
         return x
@@ -148,15 +162,15 @@ class TaylorExpansion(Powers):
 class _Composition(Expansion):
     _built_from = ("expansions", "postprocess")
 
-    def __init__(self, expansions: Sequence[Expansion], **steps: Any) -> None:
+    def __init__(self, expansions: Sequence[Expansion], **steps: Steps) -> None:
         super().__init__(**steps)
         if not expansions or not all(isinstance(part, Expansion) for part in expansions):
             raise TypeError(f"expected a list of one or more expansions, got {expansions!r}")
-        self.expansions: Any = nn.ModuleList([part.claimed() for part in expansions])
+        self.expansions = cast(list[Expansion], nn.ModuleList([it.claimed() for it in expansions]))
 
 
 class ExtendedExpansion(_Composition):
-    """The features of several expansions, side by side."""
+    """``(*batch, D₁ + D₂ + …)``: the features of several expansions, side by side."""
 
     def expand(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self.expansions], 1)
@@ -179,7 +193,7 @@ class ExtendedExpansion(_Composition):
 
 
 class NestedExpansion(_Composition):
-    """Several expansions, each applied to the features of the one before."""
+    """Several expansions, each applied to the features of the one before. ``D`` is the last one's."""
 
     def _inner(self, x: Tensor) -> Tensor:
         for part in list(self.expansions)[:-1]:

@@ -2,53 +2,48 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlib.embeddings import harmonics
 from tnlib.errors import ShapeError
-from tnlib.kernels.modes import can_inspect
-from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
-from tnlib.rpn.parts import check_positive
+from tnlib.rpn.expansions.base import (
+    MOST_ORDER,
+    MOST_TERMS,
+    Expansion,
+    Structure,
+    check_in_range,
+    check_positive,
+)
+from tnlib.rpn.parts import Steps
 from tnlib.sizes import positive
-
-MOST_TERMS = 10_000
-
-
-def check_in_range(expansion: Expansion, x: Tensor, largest_term: Tensor) -> None:
-    """Raise if an expansion overflowed. NaN in the input is passed on."""
-    if can_inspect(x) and not math.isfinite(largest_term.detach().sum()):
-        overflowed = ~largest_term.isfinite() & x.isfinite()
-        if overflowed.any():
-            raise OverflowError(
-                f"{expansion} overflows {x.dtype} at x = {x[overflowed][0].item():.4g}; scale the "
-                "input, for example with preprocess='tanh'"
-            )
 
 
 class IdentityExpansion(Expansion):
-    """``x`` itself."""
+    """``(*batch, m)``: ``x`` itself."""
 
     def expand(self, x: Tensor) -> Tensor:
         return x
 
 
 class ReciprocalExpansion(Expansion):
-    """``1 / x``, with ``|x|`` raised to at least 1e-6. Zero counts as positive."""
+    """``(*batch, m)``: ``1 / x``, with ``|x|`` raised to at least 1e-6. Zero counts as positive."""
 
     def expand(self, x: Tensor) -> Tensor:
         return x.abs().clamp(min=1e-6).reciprocal().copysign(x.detach() + 0.0)  # -0.0 + 0.0 is 0.0.
 
 
 class LinearExpansion(Expansion):
-    """``c * x``, or ``c * x @ matrix`` for a fixed ``(m, D)`` matrix, which is saved."""
+    """``(*batch, D)``: ``c * x``, or ``c * x @ matrix`` for a fixed ``(m, D)`` matrix, which is saved."""
 
     matrix: Tensor | None
 
     def __init__(
-        self, c: float = 1.0, matrix: Tensor | Sequence[Sequence[float]] | None = None, **steps: Any
+        self,
+        c: float = 1.0,
+        matrix: Tensor | Sequence[Sequence[float]] | None = None,
+        **steps: Steps,
     ) -> None:
         super().__init__(**steps)
         self.c = c
@@ -67,9 +62,9 @@ class LinearExpansion(Expansion):
 
 
 class FourierExpansion(Expansion):
-    """``cos(2πkx/P)`` of all inputs, then ``sin(2πkx/P)``, for ``k`` from 1 to ``N``."""
+    """``(*batch, 2mN)``: ``cos(2πkx/P)`` of all inputs, then ``sin``, for ``k`` from 1 to ``N``."""
 
-    def __init__(self, P: float = 10, N: int = 5, **steps: Any) -> None:
+    def __init__(self, P: float = 10, N: int = 5, **steps: Steps) -> None:
         super().__init__(**steps)
         check_positive(P=P)
         self.P, self.N = P, positive("N", N, MOST_TERMS)
@@ -79,14 +74,14 @@ class FourierExpansion(Expansion):
 
 
 class TrigonometricExpansion(Expansion):
-    """``sin`` of all inputs, then ``cos``, then ``tan``."""
+    """``(*batch, 3m)``: ``sin`` of all inputs, then ``cos``, then ``tan``."""
 
     def expand(self, x: Tensor) -> Tensor:
         return torch.cat([x.sin(), x.cos(), x.tan()], 1)
 
 
 class HyperbolicExpansion(Expansion):
-    """``sinh`` of all inputs, then ``cosh``, then ``tanh``."""
+    """``(*batch, 3m)``: ``sinh`` of all inputs, then ``cosh``, then ``tanh``."""
 
     def expand(self, x: Tensor) -> Tensor:
         cosh = x.cosh()
@@ -95,7 +90,7 @@ class HyperbolicExpansion(Expansion):
 
 
 class ArcTrigonometricExpansion(Expansion):
-    """``asin(0.99u)``, ``acos(0.99u)`` and ``atan(u)`` of ``u = sigmoid(x)``."""
+    """``(*batch, 3m)``: ``asin(0.99u)``, ``acos(0.99u)`` and ``atan(u)`` of ``u = sigmoid(x)``."""
 
     def expand(self, x: Tensor) -> Tensor:
         u = x.sigmoid()
@@ -104,7 +99,7 @@ class ArcTrigonometricExpansion(Expansion):
 
 
 class ArcHyperbolicExpansion(Expansion):
-    """``asinh(u)``, ``acosh(u + 1.01)`` and ``atanh(0.99u)`` of ``u = sigmoid(x)``."""
+    """``(*batch, 3m)``: ``asinh(u)``, ``acosh(u + 1.01)``, ``atanh(0.99u)`` of ``u = sigmoid(x)``."""
 
     def expand(self, x: Tensor) -> Tensor:
         u = x.sigmoid()
@@ -118,13 +113,13 @@ def _checked_range(name: str, interval: Sequence[float]) -> tuple[float, float]:
 
 
 class BSplineExpansion(Expansion):
-    """The ``t + d`` B-splines of degree ``d`` on ``t`` equal cells, for one input after another.
+    """``(*batch, m(t + d))``: the B-splines of degree ``d`` on ``t`` equal cells, input by input.
 
     The knots go on for ``d`` cells beyond ``grid_range``. Outside them, all features are zero.
     """
 
     def __init__(
-        self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Any
+        self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Steps
     ) -> None:
         super().__init__(**steps)
         self.grid_range = _checked_range("grid_range", grid_range)
@@ -144,14 +139,11 @@ class BSplineExpansion(Expansion):
             rising = [(offset + (k - 1 - j)) * value / k for j, value in enumerate(values)]
             falling = [value - part for value, part in zip(values, rising, strict=True)]
             values = [falling[0], *map(torch.add, rising, falling[1:]), rising[-1]]
-        splines = cell.nan_to_num(float(d)).long().unsqueeze(2) + torch.arange(
-            -d, 1, device=x.device
-        )
-        inside = (splines >= 0) & (splines < count)
+        last = cell.nan_to_num(float(d)).long().unsqueeze(2)
+        splines = last + torch.arange(-d, 1, device=x.device)
+        inside = torch.stack(values, 2) * ((splines >= 0) & (splines < count))
         blank = x.new_zeros(*x.shape, count)
-        return blank.scatter_add(
-            2, splines.clamp(0, count - 1), torch.stack(values, 2) * inside
-        ).flatten(1)
+        return blank.scatter_add(2, splines.clamp(0, count - 1), inside).flatten(1)
 
 
 class _RadialExpansion(Expansion):
@@ -160,7 +152,7 @@ class _RadialExpansion(Expansion):
         base_range: Sequence[float] = (-1, 1),
         num_interval: int = 10,
         epsilon: float = 1.0,
-        **steps: Any,
+        **steps: Steps,
     ) -> None:
         super().__init__(**steps)
         check_positive(epsilon=epsilon)
@@ -175,14 +167,14 @@ class _RadialExpansion(Expansion):
 
 
 class GaussianRBFExpansion(_RadialExpansion):
-    """``exp(-ε²(x - c)²)`` at ``num_interval`` centres across ``base_range``, input by input."""
+    """``(*batch, m·num_interval)``: ``exp(-ε²(x - c)²)`` for centres ``c`` across ``base_range``."""
 
     def expand(self, x: Tensor) -> Tensor:
         return self._squares(x).neg_().exp_()
 
 
 class InverseQuadraticRBFExpansion(_RadialExpansion):
-    """``1 / (1 + ε²(x - c)²)`` at ``num_interval`` centres across ``base_range``, input by input."""
+    """``(*batch, m·num_interval)``: ``1 / (1 + ε²(x - c)²)`` for centres across ``base_range``."""
 
     def expand(self, x: Tensor) -> Tensor:
         return self._squares(x).add_(1).reciprocal_()

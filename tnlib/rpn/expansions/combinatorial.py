@@ -3,7 +3,6 @@
 import math
 from functools import lru_cache
 from itertools import chain, combinations, combinations_with_replacement
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from tnlib.compiler.layouts import IndexTable
 from tnlib.kernels.dense import indices
 from tnlib.rpn.expansions.base import MOST_ORDER, Expansion, Structure
 from tnlib.rpn.expansions.densities import log_normal
+from tnlib.rpn.parts import Steps
 from tnlib.sizes import positive
 
 _MOST_ENTRIES = 10**8
@@ -21,22 +21,20 @@ _MOST_ENTRIES = 10**8
 @lru_cache(maxsize=16)
 def _subsets(m: int, k: int, with_replacement: bool) -> IndexTable:
     choose = combinations_with_replacement if with_replacement else combinations
-    return IndexTable(
-        np.fromiter(chain.from_iterable(choose(range(m), k)), np.int64).reshape(-1, k)
-    )
+    members = np.fromiter(chain.from_iterable(choose(range(m), k)), np.int64)
+    return IndexTable(members.reshape(-1, k))
 
 
 class CombinatorialExpansion(Expansion):
-    """The entries of every subset of 1 to ``d`` inputs, side by side."""
+    """``(*batch, Σ k·C(m, k))``: the entries of every subset of 1 to ``d`` inputs, side by side."""
 
-    def __init__(self, d: int = 2, with_replacement: bool = False, **steps: Any) -> None:
+    def __init__(self, d: int = 2, with_replacement: bool = False, **steps: Steps) -> None:
         super().__init__(**steps)
         self.d, self.with_replacement = positive("d", d, MOST_ORDER), with_replacement
 
     def _counts(self, m: int) -> dict[int, int]:
-        counts = {
-            k: math.comb(m + (k - 1) * self.with_replacement, k) for k in range(1, self.d + 1)
-        }
+        repeats = self.with_replacement
+        counts = {k: math.comb(m + (k - 1) * repeats, k) for k in range(1, self.d + 1)}
         if (entries := sum(k * count for k, count in counts.items())) > _MOST_ENTRIES:
             raise ValueError(
                 f"subsets of {m} inputs have {entries:,} entries, and the limit is "
@@ -59,18 +57,15 @@ class CombinatorialExpansion(Expansion):
 
 
 class CombinatorialNormalExpansion(CombinatorialExpansion):
-    """The standard normal log-density of every subset of 1 to ``d`` inputs."""
+    """``(*batch, Σ C(m, k))``: the standard normal log-density of every subset of 1 to ``d`` inputs."""
 
-    def __init__(self, d: int = 1, **options: Any) -> None:
-        super().__init__(d, **options)
+    def __init__(self, d: int = 1, with_replacement: bool = False, **steps: Steps) -> None:
+        super().__init__(d, with_replacement, **steps)
 
     def structure(self, m: int) -> Structure:
         return Structure.dense(sum(self._counts(m).values()))
 
     def expand(self, x: Tensor) -> Tensor:
-        densities = log_normal(x)
-        return (
-            densities
-            if self.d == 1
-            else torch.cat([part.sum(1) for part in self._members(densities)]).T
-        )
+        if self.d == 1:
+            return log_normal(x)
+        return torch.cat([members.sum(1) for members in self._members(log_normal(x))]).T

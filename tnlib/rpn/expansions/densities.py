@@ -1,16 +1,17 @@
 """Logarithms of fixed probability densities: the first of all inputs, then the second, and so on.
 
-Densities on the positive numbers are taken of ``u = 0.99 * sigmoid(x) + 0.001``.
+Densities on the positive numbers are taken of ``u = 0.99 * sigmoid(x) + 0.001``. With
+``naive=True``, an expansion keeps only its first density, and gives ``(*batch, m)``.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tnlib.rpn.expansions.base import Expansion
+from tnlib.rpn.parts import Steps
 
 
 def log_normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
@@ -35,12 +36,10 @@ def _squashed(x: Tensor) -> Tensor:
 
 
 class _Densities(Expansion):
-    """``naive=True`` keeps only the first of the settings."""
-
     density: Callable[..., Tensor]
     settings: tuple[tuple[float, float], ...]
 
-    def __init__(self, naive: bool = False, **steps: Any) -> None:
+    def __init__(self, naive: bool = False, **steps: Steps) -> None:
         super().__init__(**steps)
         self.naive = naive
 
@@ -53,42 +52,42 @@ class _Densities(Expansion):
 
 
 class NormalExpansion(_Densities):
-    """Normal densities with means 0, 1 and -1, at deviation 1 and then 0.1."""
+    """``(*batch, 6m)``: normal log-densities with means 0, 1 and -1, at deviation 1 and then 0.1."""
 
     density = log_normal
     settings = ((0, 1), (1, 1), (-1, 1), (0, 0.1), (1, 0.1), (-1, 0.1))
 
 
 class CauchyExpansion(_Densities):
-    """Cauchy densities at 0, 1 and -1, each with the scales 1 and 0.5."""
+    """``(*batch, 6m)``: Cauchy log-densities at 0, 1 and -1, each with the scales 1 and 0.5."""
 
     density = _log_cauchy
     settings = ((0, 1), (0, 0.5), (1, 1), (1, 0.5), (-1, 1), (-1, 0.5))
 
 
 class LaplaceExpansion(_Densities):
-    """Laplace densities at 0, 1 and -1, each with the scales 1 and 2."""
+    """``(*batch, 6m)``: Laplace log-densities at 0, 1 and -1, each with the scales 1 and 2."""
 
     density = _log_laplace
     settings = ((0, 1), (0, 2), (1, 1), (1, 2), (-1, 1), (-1, 2))
 
 
 class GammaExpansion(_Densities):
-    """Gamma densities of ``u`` with the shapes 0.5, 1 and 2, each with the rates 1 and 2."""
+    """``(*batch, 6m)``: gamma log-densities with shapes 0.5, 1 and 2, each with the rates 1 and 2."""
 
     density = _log_gamma
     settings = ((0.5, 1), (0.5, 2), (1, 1), (1, 2), (2, 1), (2, 2))
 
 
 class ExponentialExpansion(_Densities):
-    """Exponential densities of ``u`` with the rates 0.5, 0.75, 1, 2, 3 and 5."""
+    """``(*batch, 6m)``: exponential log-densities with the rates 0.5, 0.75, 1, 2, 3 and 5."""
 
     density = _log_gamma
     settings = ((1, 0.5), (1, 0.75), (1, 1), (1, 2), (1, 3), (1, 5))
 
 
 class Chi2Expansion(_Densities):
-    """Chi-squared densities of ``sigmoid(x) + 0.001`` with 1 and 2 degrees of freedom."""
+    """``(*batch, 2m)``: χ² log-densities of ``sigmoid(x) + 0.001``, with 1 and 2 degrees of freedom."""
 
     density = _log_gamma
     settings = ((0.5, 0.5), (1, 0.5))
@@ -98,14 +97,10 @@ class Chi2Expansion(_Densities):
 
 
 class HybridProbabilisticExpansion(Expansion):
-    """The standard normal, Cauchy, chi-squared, gamma(0.5), Laplace and exponential densities."""
+    """``(*batch, 6m)``: standard normal, Cauchy, χ², gamma(½), Laplace and exponential log-densities."""
 
     def expand(self, x: Tensor) -> Tensor:
         u = _squashed(x)
-        terms = [
-            log_normal(x),
-            _log_cauchy(x, 0, 1),
-            _log_gamma(u, 0.5, 0.5),
-            _log_gamma(u, 0.5, 1),
-        ]
-        return torch.cat([*terms, _log_laplace(x, 0, 1), _log_gamma(u, 1, 1)], 1)
+        gammas = [_log_gamma(u, 0.5, 0.5), _log_gamma(u, 0.5, 1)]
+        others = [_log_laplace(x, 0, 1), _log_gamma(u, 1, 1)]
+        return torch.cat([log_normal(x), _log_cauchy(x, 0, 1), *gammas, *others], 1)

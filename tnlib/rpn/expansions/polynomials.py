@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tnlib.rpn.expansions.base import Expansion, by_feature
-from tnlib.rpn.expansions.basic import MOST_TERMS, check_in_range
+from tnlib.rpn.expansions.base import MOST_TERMS, Expansion, by_feature, check_in_range
+from tnlib.rpn.parts import Steps
 from tnlib.sizes import positive
 
 
@@ -27,23 +27,24 @@ def _line(x: Tensor, slope: float, offset: float) -> Tensor | float:
 
 
 class PolynomialExpansion(Expansion):
-    """A family with a three-term recurrence.
+    """``(*batch, md)``: degrees 1 to ``d`` of a family with a three-term recurrence, input by input.
 
     Attributes:
-        start: ``P[0]``, and the slope and offset of ``P[1]``.
+        start: ``P[0]``, and the slope and offset of ``P[1]``. None leaves ``P[1]`` to the recurrence.
     """
 
-    start: tuple[float, float, float] = (1, 1, 0)
+    start: tuple[float, float, float] | None = (1, 1, 0)
 
-    def __init__(self, d: int = 2, **steps: Any) -> None:
+    def __init__(self, d: int = 2, **steps: Steps) -> None:
         super().__init__(**steps)
         self.d = positive("d", d, MOST_TERMS)
 
     def recurrence(self, k: int) -> Recurrence:
+        """Return the coefficients for degree ``k``."""
         raise NotImplementedError
 
     def expand(self, x: Tensor) -> Tensor:
-        constant, slope, offset = self.start
+        constant, slope, offset = self.start or (1, *self.recurrence(1)[:2])
         terms: list[Any] = [constant, _line(x, slope, offset) if slope else x * 0 + offset]
         for k in range(2, self.d + 1):
             a, b, c, e = self.recurrence(k)
@@ -54,70 +55,68 @@ class PolynomialExpansion(Expansion):
 
 
 class ChebyshevExpansion(PolynomialExpansion):
-    """Chebyshev polynomials of the first kind."""
+    """``(*batch, md)``: the Chebyshev polynomials of the first kind, of degrees 1 to ``d``."""
 
     def recurrence(self, k: int) -> Recurrence:
         return Recurrence(2, 0, -1)
 
 
 class HermiteExpansion(PolynomialExpansion):
-    """The probabilists' Hermite polynomials."""
+    """``(*batch, md)``: the probabilists' Hermite polynomials of degrees 1 to ``d``."""
 
     def recurrence(self, k: int) -> Recurrence:
         return Recurrence(1, 0, 1 - k)
 
 
 class LegendreExpansion(PolynomialExpansion):
-    """Legendre polynomials."""
+    """``(*batch, md)``: the Legendre polynomials of degrees 1 to ``d``."""
 
     def recurrence(self, k: int) -> Recurrence:
         return Recurrence((2 * k - 1) / k, 0, (1 - k) / k)
 
 
-class LaguerreExpansion(PolynomialExpansion):
-    """Generalized Laguerre polynomials."""
+class _Generalized(PolynomialExpansion):
+    start = None
 
-    def __init__(self, d: int = 2, alpha: float = 1.0, **steps: Any) -> None:
+    def __init__(self, d: int = 2, alpha: float = 1.0, **steps: Steps) -> None:
         super().__init__(d, **steps)
-        self.alpha, self.start = alpha, (1, -1, 1 + alpha)
+        self.alpha = alpha
+
+
+class LaguerreExpansion(_Generalized):
+    """``(*batch, md)``: the generalized Laguerre polynomials of degrees 1 to ``d``."""
 
     def recurrence(self, k: int) -> Recurrence:
         return Recurrence(-1 / k, (2 * k - 1 + self.alpha) / k, (1 - k - self.alpha) / k)
 
 
-class GegenbauerExpansion(PolynomialExpansion):
-    """Gegenbauer polynomials."""
-
-    def __init__(self, d: int = 2, alpha: float = 1.0, **steps: Any) -> None:
-        super().__init__(d, **steps)
-        self.alpha, self.start = alpha, (1, 2 * alpha, 0)
+class GegenbauerExpansion(_Generalized):
+    """``(*batch, md)``: the Gegenbauer polynomials of degrees 1 to ``d``."""
 
     def recurrence(self, k: int) -> Recurrence:
         return Recurrence(2 * (k - 1 + self.alpha) / k, 0, (2 - k - 2 * self.alpha) / k)
 
 
-class JacobiExpansion(PolynomialExpansion):
-    """Jacobi polynomials."""
+class JacobiExpansion(_Generalized):
+    """``(*batch, md)``: the Jacobi polynomials of degrees 1 to ``d``."""
 
-    def __init__(self, d: int = 2, alpha: float = 1.0, beta: float = 1.0, **steps: Any) -> None:
-        super().__init__(d, **steps)
+    def __init__(self, d: int = 2, alpha: float = 1.0, beta: float = 1.0, **steps: Steps) -> None:
+        super().__init__(d, alpha, **steps)
         if not min(alpha, beta) > -1:
             raise ValueError(f"alpha and beta must be above -1, got {alpha} and {beta}")
-        self.alpha, self.beta = alpha, beta
-        self.start = (1, (alpha + beta + 2) / 2, (alpha - beta) / 2)
+        self.beta = beta
 
     def recurrence(self, k: int) -> Recurrence:
         alpha, beta, n = self.alpha, self.beta, 2 * k + self.alpha + self.beta
-        terms = (
-            (n - 1) * n * (n - 2),
-            (n - 1) * (alpha**2 - beta**2),
-            -2 * (k + alpha - 1) * (k + beta - 1) * n,
-        )
-        return Recurrence(*[term / (2 * k * (n - k) * (n - 2)) for term in terms])
+        if k == 1:  # The general form can be 0 / 0 here.
+            return Recurrence(n / 2, (alpha - beta) / 2, 0)
+        a, b = (n - 1) * n * (n - 2), (n - 1) * (alpha**2 - beta**2)
+        c, scale = -2 * (k + alpha - 1) * (k + beta - 1) * n, 2 * k * (n - k) * (n - 2)
+        return Recurrence(a / scale, b / scale, c / scale)
 
 
 class BesselExpansion(PolynomialExpansion):
-    """Bessel polynomials."""
+    """``(*batch, md)``: the Bessel polynomials of degrees 1 to ``d``."""
 
     start = (1, 1, 1)
 
@@ -126,7 +125,7 @@ class BesselExpansion(PolynomialExpansion):
 
 
 class ReverseBesselExpansion(PolynomialExpansion):
-    """Reverse Bessel polynomials."""
+    """``(*batch, md)``: the reverse Bessel polynomials of degrees 1 to ``d``."""
 
     start = (1, 1, 1)
 
@@ -135,7 +134,7 @@ class ReverseBesselExpansion(PolynomialExpansion):
 
 
 class FibonacciExpansion(PolynomialExpansion):
-    """Fibonacci polynomials: ``1, x, x² + 1, ...``."""
+    """``(*batch, md)``: the first ``d`` Fibonacci polynomials, ``1, x, x² + 1, …``."""
 
     start = (0, 0, 1)
 
@@ -144,6 +143,6 @@ class FibonacciExpansion(PolynomialExpansion):
 
 
 class LucasExpansion(FibonacciExpansion):
-    """Lucas polynomials: ``x, x² + 2, ...``."""
+    """``(*batch, md)``: the first ``d`` Lucas polynomials, ``x, x² + 2, …``."""
 
     start = (2, 1, 0)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlib.rpn.expansions.base import Powers, by_feature
-from tnlib.rpn.expansions.basic import MOST_TERMS
-from tnlib.rpn.parts import check_positive
+from tnlib.rpn.expansions.base import MOST_TERMS, Powers, by_feature, check_positive
+from tnlib.rpn.parts import Steps
 from tnlib.sizes import positive
 
 
@@ -16,7 +15,7 @@ class WaveletExpansion(Powers):
     """``a**(-i/2) * wavelet(x / a**i - j*b)``, ordered by input, scale ``i`` and shift ``j``.
 
     Args:
-        d: The highest order of outer products of these features to append.
+        d: The highest order of outer products to append to these ``(*batch, mst)`` features.
         s: The number of scales.
         t: The number of shifts.
         a: The ratio of one scale to the one before.
@@ -24,13 +23,14 @@ class WaveletExpansion(Powers):
     """
 
     def __init__(
-        self, d: int = 1, s: int = 1, t: int = 1, a: float = 2.0, b: float = 1.0, **steps: Any
+        self, d: int = 1, s: int = 1, t: int = 1, a: float = 2.0, b: float = 1.0, **steps: Steps
     ) -> None:
         super().__init__(d, **steps)
         check_positive(a=a, b=b)
         self.s, self.t, self.a, self.b = positive("s", s, 64), positive("t", t, MOST_TERMS), a, b
 
     def wavelet(self, x: Tensor) -> Tensor:
+        """Apply the mother wavelet to each entry of a tensor of any shape."""
         raise NotImplementedError
 
     def base(self, x: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class WaveletExpansion(Powers):
 
 
 class HaarWaveletExpansion(WaveletExpansion):
-    """1 on [0, ½), -1 on [½, 1), and 0 elsewhere."""
+    """``(*batch, mst)``: the wavelet that is 1 on [0, ½), -1 on [½, 1), and 0 elsewhere."""
 
     def wavelet(self, x: Tensor) -> Tensor:
         half = (2 * x.detach()).floor().clamp(-1, 2)
@@ -51,7 +51,7 @@ class HaarWaveletExpansion(WaveletExpansion):
 
 
 class BetaWaveletExpansion(WaveletExpansion):
-    """The density of the beta distribution, which is 0 outside (0, 1)."""
+    """``(*batch, mst)``: the density of the beta distribution, which is 0 outside (0, 1)."""
 
     def __init__(self, *, alpha: float = 2.0, beta: float = 2.0, **options: Any) -> None:
         super().__init__(**options)
@@ -74,28 +74,26 @@ def _sinc(x: Tensor) -> Tensor:
 
 
 class ShannonWaveletExpansion(WaveletExpansion):
-    """``(sin(2πx) - sin(πx)) / (πx)``."""
+    """``(*batch, mst)``: the wavelet ``(sin(2πx) - sin(πx)) / (πx)``."""
 
     def wavelet(self, x: Tensor) -> Tensor:
         return _sinc(x / 2) * (1.5 * math.pi * x).cos()
 
 
 class MeyerWaveletExpansion(WaveletExpansion):
-    """``(sin(2πx/3) + (4x/3) cos(4πx/3)) / (πx - 16πx³/9)``, with its limits at 0 and ±¾."""
+    """``(*batch, mst)``: ``(sin(2πx/3) + (4x/3) cos(4πx/3)) / (πx - 16πx³/9)``, finite everywhere."""
 
     def wavelet(self, x: Tensor) -> Tensor:
         # Partial fractions turn the three removable poles into three sinc functions.
         scaled = x * (2 / 3)
         above, below = scaled / 2 + 0.25, scaled / 2 - 0.25
-        turn = math.pi * x
-        sides = (
-            _sinc(above) * (turn + math.pi / 4).cos() + _sinc(below) * (turn - math.pi / 4).cos()
-        )
+        turn, eighth = math.pi * x, math.pi / 4
+        sides = _sinc(above) * (turn + eighth).cos() + _sinc(below) * (turn - eighth).cos()
         return (2 * _sinc(scaled) + sides) / 3
 
 
 class RickerWaveletExpansion(WaveletExpansion):
-    """The Mexican hat of width ``sigma``."""
+    """``(*batch, mst)``: the Mexican hat of width ``sigma``."""
 
     def __init__(self, *, sigma: float = 1.0, **options: Any) -> None:
         super().__init__(**options)
@@ -109,7 +107,7 @@ class RickerWaveletExpansion(WaveletExpansion):
 
 
 class DoGWaveletExpansion(WaveletExpansion):
-    """The normal density of deviation ``sigma_1``, minus that of ``sigma_2``."""
+    """``(*batch, mst)``: the normal density of deviation ``sigma_1``, minus that of ``sigma_2``."""
 
     def __init__(self, *, sigma_1: float = 1.0, sigma_2: float = 2.0, **options: Any) -> None:
         super().__init__(**options)
@@ -117,8 +115,6 @@ class DoGWaveletExpansion(WaveletExpansion):
         self.sigma_1, self.sigma_2 = sigma_1, sigma_2
 
     def wavelet(self, x: Tensor) -> Tensor:
-        squares, root = x * x, math.sqrt(2 * math.pi)
-        first, second = [
-            (squares * (-0.5 / s**2)).exp() / (s * root) for s in (self.sigma_1, self.sigma_2)
-        ]
+        squares, root, sigmas = x * x, math.sqrt(2 * math.pi), (self.sigma_1, self.sigma_2)
+        first, second = [(squares * (-0.5 / s**2)).exp() / (s * root) for s in sigmas]
         return first - second

@@ -1,1 +1,0 @@
-"""The reconciliations. ``tnlib.rpn`` exports them."""
