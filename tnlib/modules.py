@@ -1,5 +1,6 @@
 """Questions about any torch module, and its training mode."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -35,6 +36,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
             model = model.get_submodule("_orig_mod")
         else:
             return model
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that a model applies in turn, without those that only reshape."""
+    model = unwrapped(model)
+    if inspect.getattr_static(model, "forward") is nn.Sequential.forward:
+        return [layer for child in model.children() for layer in layers_of(child)]
+    return [] if isinstance(model, nn.Flatten | nn.Unflatten | nn.Identity) else [model]
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """What training has settled about a model. It goes with every copy, and into its checkpoints."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from tnlib.modules import unwrapped
 
+TaskName = Literal["classification", "regression"]
+Reading = Literal["pixels", "values"]
 _KEY = "_tnlib_provenance"
 _HEAD_KEY = "_tnlib_task"  # On the last layer, the task that it was trained for.
 
@@ -23,18 +25,17 @@ class Provenance:
         seen: A sketch of the samples that the model was trained on, or None if they are unknown.
     """
 
-    task: str | None = None
-    integers: list[str | None] | None = None
-    seen: Any = None
+    task: TaskName | None = None
+    integers: list[Reading | None] | None = None
+    seen: dict[str, Any] | None = None
 
 
 def provenance_of(model: nn.Module) -> Provenance:
     """Return the facts of the module inside any wrappers. A new last layer ends its task."""
     model = unwrapped(model)
     facts = Provenance(**model.__dict__.get(_KEY, {}))
-    return (
-        facts if _head(model).__dict__.get(_HEAD_KEY) == facts.task else replace(facts, task=None)
-    )
+    has_its_head = _head(model).__dict__.get(_HEAD_KEY) == facts.task
+    return facts if has_its_head else replace(facts, task=None)
 
 
 def update_provenance(model: nn.Module, **facts: Any) -> None:

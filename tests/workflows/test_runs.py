@@ -125,6 +125,22 @@ def test_resuming_restores_a_loaders_own_generators(kind, is_rebuilt, data, tmp_
     assert_unchanged(resumed[0], snapshot(whole[0]))
 
 
+def test_persistent_workers_resume_exactly_or_are_refused(data, tmp_path):
+    def start(kind=TensorDataset):
+        torch.manual_seed(0)
+        workers = {"num_workers": 1, "persistent_workers": True}
+        return nn.Linear(4, 2), DataLoader(kind(*data), 16, shuffle=True, **workers)
+
+    options = {"checkpoint": tmp_path / "run", "resume": True}
+    with pytest.raises(ValueError, match="persistent_workers=False"):
+        fit(*start(Noisy), **options)
+    fit(*(whole := start()))
+    with pytest.raises(KeyboardInterrupt):
+        fit(*start(), augment=stop_after(6), **options)
+    fit(*(resumed := start()), augment=stop_after(99), **options)
+    assert_unchanged(resumed[0], snapshot(whole[0]))
+
+
 @pytest.mark.parametrize(
     "schedule",
     [

@@ -146,6 +146,63 @@ def test_the_evaluated_loss_does_not_depend_on_the_batch_size(batch_size):
     assert result.accuracy == pytest.approx((model(x).argmax(1) == y)[9:].double().mean().item())
 
 
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_a_weighted_loss_is_exact_on_more_outputs_than_are_held(batch_size, monkeypatch):
+    monkeypatch.setattr("tnlib.training.evaluation._MOST_OUTPUTS", 40)
+    model, x, y = nn.Linear(4, 3), torch.rand(50, 4), torch.arange(50) // 20
+    weight, ignoring = torch.tensor([1.0, 3, 20]), y.where(torch.arange(50) > 15, -100)
+    for loss, labels in (
+        (nn.CrossEntropyLoss(weight, label_smoothing=0.1), ignoring),
+        (lambda output, y: 2 * functional.nll_loss(output.log_softmax(1), y, weight), ignoring),
+        (nn.MultiMarginLoss(weight=weight), y),
+    ):
+        result = tn.evaluate(model, (x, labels), loss=loss, batch_size=batch_size)
+        assert result.loss == pytest.approx(loss(model(x), labels).item(), 1e-5)
+
+    def by_hand(output, y):
+        return functional.cross_entropy(output, y, weight, reduction="sum") / weight[y].sum()
+
+    assert tn.evaluate(model, (x, y), loss=by_hand).loss == pytest.approx(
+        by_hand(model(x), y).item()
+    )
+    with pytest.raises(ValueError, match="no mean over the samples"):
+        tn.evaluate(
+            model,
+            (x, y),
+            loss=lambda output, y: (
+                -(output.log_softmax(1) * weight)[range(len(y)), y].sum() / weight[y].sum()
+            ),
+            batch_size=batch_size,
+        )
+
+
+def test_a_weighted_loss_is_exact_across_lengths():
+    model, loss = (
+        nn.Conv1d(2, 3, 1),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 3, 20]), ignore_index=0),
+    )
+    batches = [(torch.rand(5, 2, n), torch.randint(3, (5, n))) for n in (4, 9, 4, 20)]
+    outputs = torch.cat([model(x).transpose(1, 2).flatten(0, 1) for x, _ in batches])
+    expected = loss(outputs, torch.cat([y.flatten() for _, y in batches])).item()
+    assert tn.evaluate(model, DataLoader(batches, None), loss=loss).loss == pytest.approx(expected)
+
+
+def test_a_probability_is_not_taken_for_a_logit():
+    model, x = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), torch.randn(60, 4)
+    y = (model(x)[:, 0] > 0.5).long()
+    expected = pytest.approx(functional.binary_cross_entropy(model(x)[:, 0], y.float()).item())
+    for result in (
+        tn.evaluate(model, (x, y)),
+        tn.evaluate(Wrapper(model), (x, y), loss=nn.BCELoss(), task="classification"),
+    ):
+        assert (result.loss, result.accuracy) == (expected, 1)
+
+
+def test_transposed_targets_are_not_reshaped():
+    with pytest.raises(tn.ShapeError, match=r"\(3, 5\).*\(5, 3\)"):
+        tn.evaluate(nn.Conv1d(2, 3, 1), (torch.rand(9, 2, 5), torch.rand(9, 5, 3)))
+
+
 def test_a_loss_for_each_sample_is_refused(counts):
     with pytest.raises(tn.ShapeError, match="mean over the batch"):
         tn.evaluate(nn.Linear(4, 1), counts, loss=nn.MSELoss(reduction="none"))

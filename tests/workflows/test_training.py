@@ -1,5 +1,6 @@
 import copy
 import math
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -255,6 +256,22 @@ def test_sweeps_recover_a_planted_state_and_its_bonds():
     tn.fit_sweeps(model, (x, planted(x)), sweeps=5, max_bond=8, steps=10, **QUIET)
     assert model.bond_dim == [2, 3, 3, 3, 3, 3, 2]
     assert_near(model(unseen), planted(unseen), 1e-4)
+
+
+@pytest.mark.parametrize("scales", [[1e-30], [1e-4], [1e4], [1e30], [1e30] * 4 + [1e-30] * 4])
+def test_sweeps_learn_from_cores_of_any_scale(scales):
+    model, x = MPSLayer(8, None, 1, 2, embedding=Poly(1)), torch.rand(300, 7)
+    model.set_flat_cores([a * b for a, b in zip(model.flat_cores(), cycle(scales))])
+    history = tn.fit_sweeps(model, (x, x[:, 0] * x[:, 5] + x[:, 2]), steps=5, **QUIET)
+    assert history.loss[-1] < 1e-4
+
+
+def test_sweeps_go_on_from_large_outputs_that_fit():
+    model, x = MPS(6, 2, 2, init_method="rand", embedding=Unit(2)), torch.rand(300, 6)
+    model.set_flat_cores([core * 30 for core in model.flat_cores()])
+    y = model(x).detach()
+    tn.fit_sweeps(model, (x, y), sweeps=1, steps=1, cutoff=1e-6, **QUIET)
+    assert_near(model(x), y, 1e-4)
 
 
 @pytest.mark.parametrize("position", [0, 20, 64])

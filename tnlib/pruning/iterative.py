@@ -18,12 +18,12 @@ from tnlib.pruning import floors
 from tnlib.pruning.bonds import find_bonds, parameter_counter, sizes_of
 from tnlib.pruning.one_shot import budget_of, prune
 from tnlib.sizes import positive
-from tnlib.training.data import Loader, as_source
+from tnlib.training.data import as_source
 from tnlib.training.distributed import current_world
 from tnlib.training.evaluation import Evaluation
 from tnlib.training.history import History
 from tnlib.training.tasks import Loss, TaskName, infer_task
-from tnlib.training.trainer import fit, training_data
+from tnlib.training.trainer import fit
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
 _FIT_OPTIONS = {"lr", "optimizer", "scheduler", "max_grad_norm", "patience", "augment", "seed"}
@@ -164,8 +164,7 @@ def prune_and_retrain(
     before = after = evaluate(best)
     if has_floor:
         floors.check_floor(before, doubt)
-    if isinstance(whole, Loader):  # A share of a loader's data keeps its batch size.
-        batch_size = training_data(best, whole, None, batch_size)[2]
+    batch_size = whole.batch_size_for(batch_size)  # A share of a loader's data keeps its own.
     shrink = partial(prune, data=source, task=settled.name, loss=loss)
     fit_options.update(task=settled.name, loss=loss, batch_size=batch_size, progress=progress)
     fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.

@@ -1,4 +1,8 @@
-"""What integer inputs mean: category codes, pixels, or plain values."""
+"""Converts data, as users pass it, into what a model takes.
+
+Integers are category codes, pixels or plain values. That follows from the model and their dtype:
+their values can get them refused, but never pick the meaning.
+"""
 
 import inspect
 import math
@@ -12,8 +16,8 @@ from torch import Tensor, nn
 
 from tnlib.embeddings import Basis
 from tnlib.models import BornMachine
-from tnlib.modules import device_of, dtype_of, unwrapped
-from tnlib.provenance import provenance_of
+from tnlib.modules import device_of, dtype_of, layers_of, unwrapped
+from tnlib.provenance import Reading, provenance_of
 from tnlib.training.batches import Batch, length, like, parts
 from tnlib.training.hints import hints_of
 
@@ -22,133 +26,39 @@ _BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most count
 _FIXES = "pass x / 255 for pixels, or x.float() for counts or a mask"
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    """Return the modules that a model applies in turn, without those that only reshape."""
-    model = unwrapped(model)
-    if inspect.getattr_static(model, "forward") is nn.Sequential.forward:
-        return [layer for child in model.children() for layer in _layers(child)]
-    return [] if isinstance(model, nn.Flatten | nn.Unflatten | nn.Identity) else [model]
-
-
-def first_layer(model: nn.Module) -> nn.Module:
-    """Return the module that gets the model's input, with at most its shape changed."""
-    return next(iter(_layers(model)), model)
-
-
-def n_categories(model: nn.Module) -> float:
-    """Return how many codes a model takes: 0 for none, and infinity if that does not show."""
-    first = first_layer(model)
-    for module in (first, hints_of(first).embedding):
-        if isinstance(module, Basis):
-            return module.dim
-    if isinstance(first, nn.Embedding | nn.EmbeddingBag):
-        return first.num_embeddings
-    if isinstance(first, BornMachine):
-        return first.n_categories
-    for layer in _layers(model):
-        if any(isinstance(module, _TAKE_CODES) for module in layer.modules()):
-            return math.inf
-        if next(layer.parameters(), None) is not None:
-            break  # What follows it gets floats.
-    return 0
-
-
-class IntegerReader:
-    """Converts the integers of a model's inputs. Their values can be refused, but pick no meaning.
+class Converter:
+    """Converts inputs and targets for one model, and refuses what it cannot use.
 
     Attributes:
-        readings: By the input's position, ``"pixels"`` or ``"values"`` if it had integers.
+        readings: How the integers of each input were read, by its position.
         doubtful: The positions of uint8 inputs that nothing has yet shown to be pixels.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.n_categories, layer = n_categories(model), first_layer(model)
-        settled = provenance_of(model).integers or provenance_of(layer).integers or []
-        self.settled = dict(enumerate(settled))
-        # Counts could not be meant for an embedding that takes only [0, 1].
-        self.takes_counts = getattr(hints_of(layer).embedding, "domain", None) is None
-        self.readings: dict[int, str] = {}
+        layers = layers_of(model) or [model]
+        self.dtype, self.device = dtype_of(model), device_of(model)
+        self.embedding = hints_of(layers[0]).embedding
+        self.domain = getattr(self.embedding, "domain", None)
+        self.n_categories = _n_categories(layers)
+        self.takes_only_codes = isinstance(layers[0], BornMachine)
+        self.n_arguments = _n_arguments(unwrapped(model))
+        remembered = provenance_of(model).integers or provenance_of(layers[0]).integers or []
+        self.remembered = dict(enumerate(remembered))
+        self.readings: dict[int, Reading] = {}
         self.doubtful: set[int] = set()
 
-    def __call__(self, x: Tensor, position: int, dtype: torch.dtype) -> Tensor:
-        if self.n_categories:
-            return self._codes(x.long())
-        if x.dtype == torch.bool:
-            return x.to(dtype)
-        settled = self.readings.get(position) or self.settled.get(position)
-        if x.dtype != torch.uint8 and settled == "pixels":
-            raise ValueError(
-                f"the model takes uint8 pixels, divided by 255, but x is {x.dtype}; {_FIXES}"
-            )
-        if x.dtype != torch.uint8 or settled == "values":
-            self.readings[position] = "values"
-            return x.to(dtype)
-        if not settled:
-            self.doubtful.add(position)
-        if position in self.doubtful and x.numel() and int(x.max()) >= _BRIGHT:
-            self.doubtful.remove(position)
-            if self.takes_counts and x.ndim < 3:
-                message = f"x is uint8, so it is taken for pixels and divided by 255; {_FIXES}"
-                warnings.warn(message, stacklevel=1)
-        self.readings[position] = "pixels"
-        return x.to(dtype).div_(255)
-
-    def _codes(self, x: Tensor) -> Tensor:
-        if x.numel() and self.n_categories < math.inf:
-            low, high = map(int, x.aminmax())
-            if low < 0 or high >= self.n_categories:
-                raise ValueError(
-                    f"the model takes integers from 0 to {self.n_categories - 1} as categories, but "
-                    f"x runs from {low} to {high}; scale or binarize pixels first, as in "
-                    "x / 255 or x > 127"
-                )
-        return x
-
-    def check(self) -> None:
-        """Raise if an input has been read to its end, and did not look like pixels."""
-        if self.doubtful:
-            raise ValueError(
-                f"x is uint8, which means pixels from 0 to 255, but it stays below {_BRIGHT}; {_FIXES}"
-            )
-
-
-def as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        tensor = values.detach()
-    else:
-        array = np.asarray(values)
-        if array.dtype.kind not in "biufc":
-            raise TypeError(f"{name} must be numbers, got an array of {array.dtype}")
-        wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
-        native = np.int64 if wide_unsigned else array.dtype.newbyteorder("=")
-        tensor = torch.from_numpy(np.require(array, native, ["C", "W"]))
-    if tensor.ndim == 0:
-        raise ValueError(f"{name} must have a row for each sample, got a single number")
-    return tensor
-
-
-class Converter:
-    """Converts inputs and targets for one model, and refuses what it cannot use."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.dtype, self.device = dtype_of(model), device_of(model)
-        self.embedding = hints_of(first_layer(model)).embedding
-        self.integers = IntegerReader(model)
-        self.takes_only_codes = isinstance(first_layer(model), BornMachine)
-        self.n_arguments = _n_arguments(unwrapped(model))
-
-    def __call__(self, data: Any, is_collated: bool = False) -> Batch:
+    def __call__(self, data: object, is_collated: bool = False) -> Batch:
         """Convert ``(x, y)`` or ``x``. In a collated batch, a list is most likely several inputs."""
         x, y = self._pair(data)
-        y = None if y is None else self._targets(as_tensor(y, "y"))
+        y = None if y is None else self._targets(_as_tensor(y, "y"))
         if isinstance(x, Mapping):
-            x = {name: as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
+            x = {name: _as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
         elif self.n_arguments > 1 and isinstance(x, list | tuple):
-            x = tuple(as_tensor(part, "x") for part in x)
+            x = tuple(_as_tensor(part, "x") for part in x)
         elif _are_several(x, y, is_collated):
-            x = [as_tensor(part, "x") for part in x]
+            x = [_as_tensor(part, "x") for part in x]
         else:
-            x = as_tensor(x, "x")
+            x = _as_tensor(x, "x")
         x = like(x, [self._inputs(part, position) for position, part in enumerate(parts(x))])
         if len(lengths := {len(part) for part in parts(x)}) != 1:
             raise ValueError(f"the inputs must have one number of samples, got {sorted(lengths)}")
@@ -156,7 +66,7 @@ class Converter:
             raise ValueError(f"x has {length(x)} samples, but y has {len(y)}")
         return x, y
 
-    def _pair(self, data: Any) -> tuple[Any, Any]:
+    def _pair(self, data: object) -> tuple[Any, Any]:
         if not isinstance(data, list | tuple):
             return data, None
         if self.n_arguments > 1 and len(data) == self.n_arguments + 1:
@@ -179,24 +89,94 @@ class Converter:
     def _inputs(self, x: Tensor, position: int) -> Tensor:
         if x.is_floating_point() or x.is_complex():
             x = x.to(self.dtype.to_complex() if x.is_complex() else self.dtype)
+        elif self.n_categories:
+            return self._codes(x)
         else:
-            x = self.integers(x, position, self.dtype)
-            if not x.is_floating_point():
-                return x
+            x = x.to(self.dtype) if x.dtype == torch.bool else self._pixels_or_values(x, position)
         low, high = _check_finite(x, "x")
         if self.takes_only_codes:
             if x.is_complex() or x.frac().any():
                 raise ValueError(
                     "expected integers as x; binarize grey images first, as in x > 0.5"
                 )
-            return self.integers(x.long(), position, self.dtype)
-        domain = getattr(self.embedding, "domain", None)
-        if domain and (low < domain[0] - 1e-6 or high > domain[1] + 1e-6):
+            return self._codes(x)
+        if self.domain and (low < self.domain[0] - 1e-6 or high > self.domain[1] + 1e-6):
             raise ValueError(
-                f"the embedding {self.embedding} takes values in {list(domain)}, but x runs from "
-                f"{low:.4g} to {high:.4g}; scale it first"
+                f"the embedding {self.embedding} takes values in {list(self.domain)}, but x runs "
+                f"from {low:.4g} to {high:.4g}; scale it first"
             )
         return x
+
+    def _codes(self, x: Tensor) -> Tensor:
+        x = x.long()
+        if x.numel() and self.n_categories < math.inf:
+            low, high = map(int, x.aminmax())
+            if low < 0 or high >= self.n_categories:
+                raise ValueError(
+                    f"the model takes integers from 0 to {self.n_categories - 1} as categories, but "
+                    f"x runs from {low} to {high}; scale or binarize pixels first, as in "
+                    "x / 255 or x > 127"
+                )
+        return x
+
+    def _pixels_or_values(self, x: Tensor, position: int) -> Tensor:
+        known = self.readings.get(position) or self.remembered.get(position)
+        if x.dtype != torch.uint8 and known == "pixels":
+            raise ValueError(
+                f"the model takes uint8 pixels, divided by 255, but x is {x.dtype}; {_FIXES}"
+            )
+        if x.dtype != torch.uint8 or known == "values":
+            self.readings[position] = "values"
+            return x.to(self.dtype)
+        if not known:
+            self.doubtful.add(position)
+        if position in self.doubtful and x.numel() and int(x.max()) >= _BRIGHT:
+            self.doubtful.remove(position)
+            if not self.domain and x.ndim < 3:  # Otherwise it could not be meant as counts.
+                message = f"x is uint8, so it is taken for pixels and divided by 255; {_FIXES}"
+                warnings.warn(message, stacklevel=1)
+        self.readings[position] = "pixels"
+        return x.to(self.dtype).div_(255)
+
+    def check_pixels(self) -> None:
+        """Raise if an input has been read to its end, and did not look like pixels."""
+        if self.doubtful:
+            raise ValueError(
+                f"x is uint8, which means pixels from 0 to 255, but it stays below {_BRIGHT}; {_FIXES}"
+            )
+
+
+def _n_categories(layers: list[nn.Module]) -> float:
+    """Return how many codes the layers take: 0 for none, and infinity if that does not show."""
+    first = layers[0]
+    for module in (first, hints_of(first).embedding):
+        if isinstance(module, Basis):
+            return module.dim
+    if isinstance(first, nn.Embedding | nn.EmbeddingBag):
+        return first.num_embeddings
+    if isinstance(first, BornMachine):
+        return first.n_categories
+    for layer in layers:
+        if any(isinstance(module, _TAKE_CODES) for module in layer.modules()):
+            return math.inf
+        if next(layer.parameters(), None) is not None:
+            break  # What follows it gets floats.
+    return 0
+
+
+def _as_tensor(values: object, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        tensor = values.detach()
+    else:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"{name} must be numbers, got an array of {array.dtype}")
+        wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+        native = np.int64 if wide_unsigned else array.dtype.newbyteorder("=")
+        tensor = torch.from_numpy(np.require(array, native, ["C", "W"]))
+    if tensor.ndim == 0:
+        raise ValueError(f"{name} must have a row for each sample, got a single number")
+    return tensor
 
 
 def _n_arguments(model: nn.Module) -> int:
@@ -207,7 +187,7 @@ def _n_arguments(model: nn.Module) -> int:
     return sum(it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in arguments)
 
 
-def _are_several(x: Any, y: Tensor | None, is_collated: bool) -> bool:
+def _are_several(x: object, y: Tensor | None, is_collated: bool) -> bool:
     """Return whether ``x`` lists a model's inputs, as opposed to the samples of one input."""
     if not isinstance(x, list | tuple) or not all(getattr(part, "ndim", 0) for part in x) or not x:
         return False

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +32,10 @@ class Captured:
     leaves the dtype's range, the model cannot be captured and all later steps run as usual too.
     """
 
-    def __init__(self, gradients: Callable[..., Results], parameters: Sequence[Tensor]) -> None:
+    def __init__(self, gradients: Callable[[Share], Results], parameters: Sequence[Tensor]) -> None:
         self.gradients, self.parameters = gradients, parameters
         self.inputs: tuple[Tensor, ...] = ()
-        self.graph: Any = None
+        self.graph: torch.cuda.CUDAGraph | None = None
         self.n_warm, self.waits = 0, False
 
     def __call__(self, share: Share) -> Results:
@@ -52,7 +51,7 @@ class Captured:
             if self.n_warm < _WARM_UP_STEPS:
                 return self._warm_up()
             if self.graph is None:
-                self._capture()
+                self.graph = self._capture()
             self.graph.replay()
         for parameter, grad in zip(self.parameters, self.grads, strict=True):
             parameter.grad = grad  # A batch of another shape may have replaced it.
@@ -81,9 +80,10 @@ class Captured:
         self.waits = True  # A plan that may not wait cannot run again in a wider dtype.
         return self._on_fixed_inputs()
 
-    def _capture(self) -> None:
-        self.graph = torch.cuda.CUDAGraph()
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's, may go on using the device meanwhile.
-        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             self.results = self._on_fixed_inputs()
         self.grads = [parameter.grad for parameter in self.parameters]
+        return graph

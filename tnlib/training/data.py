@@ -5,24 +5,16 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+import torch.utils.data as torch_data
 from torch import Tensor, nn
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
 from tnlib.training.conversion import Converter
-from tnlib.training.rng import generators_of, preserved
+from tnlib.training.rng import Generator, generators_of, preserved
 
+DataLike = Any  # (x, y) or x as tensors or arrays, a Dataset, a DataLoader, or a Source.
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
 _BATCH_SIZE = 128  # Of a stream or a data set, where nothing else gives one.
 
@@ -32,7 +24,8 @@ class Source:
 
     is_sharded: bool | None = None  # Whether each process has its own samples, once that is known.
     is_stream = False  # Whether its samples have no positions.
-    generators: Sequence[Any] = ()  # Its own random generators.
+    has_persistent_workers = False
+    generators: Sequence[Generator] = ()  # Its own random generators.
 
     def __init__(self, convert: Converter, n_samples: int) -> None:
         if not n_samples:
@@ -45,8 +38,9 @@ class Source:
     def subset(self, rows: Tensor) -> "Source":
         raise NotImplementedError
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return moved(batch, self.convert.device)
+    def batch_size_for(self, requested: int | None) -> int | None:
+        """Return the batch size that applies: a loader's own, or else the requested one."""
+        return requested
 
     def n_batches(self, batch_size: int) -> int:
         return len(_batch_sizes(self.n_samples, batch_size))
@@ -54,9 +48,8 @@ class Source:
     def _order(self, seed: int | None) -> Tensor:
         if seed is None:
             return torch.arange(self.n_samples, device="cpu")
-        return torch.randperm(
-            self.n_samples, generator=torch.Generator().manual_seed(seed), device="cpu"
-        )
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randperm(self.n_samples, generator=generator, device="cpu")
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
         return map(self.fetch, self._order(seed).split(_batch_sizes(self.n_samples, batch_size)))
@@ -69,7 +62,7 @@ class Source:
             for batch in self._read(batch_size, seed):
                 if check is not None:
                     check(batch[1])  # Before they move, so that it need not wait for the device.
-                yield self._on_device(batch)
+                yield moved(batch, self.convert.device)
 
     def peek(self) -> Iterator[Batch]:
         """Yield all samples where they lie, and leave the source's own generators as they were."""
@@ -79,7 +72,7 @@ class Source:
     def sample(self, count: int) -> Batch:
         """Return up to ``count`` samples, the same ones each time, spread over the data."""
         with preserved(self.generators):
-            return self._on_device(self.fetch(self._order(0)[:count]))
+            return moved(self.fetch(self._order(0)[:count]), self.convert.device)
 
     def split(self, fraction: float) -> tuple["Source", "Source"]:
         """Hold out a fixed random share of the samples. Returns the rest, and that share."""
@@ -103,15 +96,12 @@ class Tensors(Source):
 
     def __init__(self, convert: Converter, batch: Batch) -> None:
         super().__init__(convert, length(batch[0]))
-        fits = convert.device.type != "cuda" or (
-            3 * sum(part.nbytes for part in parts(batch[0]))
-            < torch.cuda.mem_get_info(convert.device)[0]
-        )
-        self.all = self._on_device(batch) if fits else batch
-        self.home = convert.device if fits else parts(batch[0])[0].device
+        device, n_bytes = convert.device, sum(part.nbytes for part in parts(batch[0]))
+        fits = device.type != "cuda" or 3 * n_bytes < torch.cuda.mem_get_info(device)[0]
+        self.all = moved(batch, device) if fits else batch
 
     def _order(self, seed: int | None) -> Tensor:
-        return super()._order(seed).to(self.home)
+        return super()._order(seed).to(parts(self.all[0])[0].device)
 
     def fetch(self, rows: Tensor) -> Batch:
         return select(self.all, rows)
@@ -133,32 +123,32 @@ class Tensors(Source):
 class Items(Source):
     """A map-style ``Dataset``. It is read again in each epoch, so its random transforms work."""
 
-    def __init__(self, convert: Converter, dataset: Any, collate: Any = default_collate) -> None:
+    def __init__(self, convert: Converter, dataset: Any, collate: Callable[..., object]) -> None:
         super().__init__(convert, len(dataset))
         self.dataset, self.collate = dataset, collate
         self.generators = generators_of(*_layers(dataset))
 
     def fetch(self, rows: Tensor) -> Batch:
-        return self.convert(
-            self.collate([self.dataset[row] for row in rows.tolist()]), is_collated=True
-        )
+        items = [self.dataset[row] for row in rows.tolist()]
+        return self.convert(self.collate(items), is_collated=True)
 
     def subset(self, rows: Tensor) -> Source:
         return Items(self.convert, Subset(self.dataset, rows.tolist()), self.collate)
 
 
-def _layers(dataset: Any) -> list[Any]:
+def _layers(dataset: object) -> list[object]:
     return [dataset, *_layers(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
 
 
 class Loader(Source):
     """A ``DataLoader``, which makes its own batches in its own order."""
 
-    def __init__(self, convert: Converter, loader: DataLoader[Any]) -> None:
+    def __init__(self, convert: Converter, loader: DataLoader) -> None:
         self.convert, self.loader, self.count = convert, loader, 0
         outer = [loader.sampler, loader.batch_sampler]
         self.samplers = [*outer, *(getattr(sampler, "sampler", None) for sampler in outer)]
         self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.has_persistent_workers = loader.persistent_workers
         self.generators = generators_of(loader, *self.samplers, *_layers(loader.dataset))
         if self.is_stream or loader.batch_size is None:  # Counting is the only way to know.
             sizes = [length(x) for x, _ in self.peek()]
@@ -169,6 +159,11 @@ class Loader(Source):
 
     def n_batches(self, batch_size: int) -> int:
         return self.count
+
+    def batch_size_for(self, requested: int | None) -> int | None:
+        if requested not in (None, self.loader.batch_size or requested):
+            raise ValueError("a DataLoader has its own batch size; leave batch_size out")
+        return self.loader.batch_size
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
         for sampler in self.samplers:
@@ -186,16 +181,19 @@ class Loader(Source):
 
     def sample(self, count: int) -> Batch:
         """Return the first samples. Of batches padded to several lengths, the commonest stay."""
-        by_shape: dict[Any, list[Batch]] = {}
+        by_shape: dict[object, list[Batch]] = {}
         for batch in self.peek():
             by_shape.setdefault(row_shapes(batch), []).append(batch)
             if sum(map(_n_rows, by_shape.values())) >= count:
                 break
-        return self._on_device(select(joined(max(by_shape.values(), key=_n_rows)), slice(count)))
+        commonest = joined(max(by_shape.values(), key=_n_rows))
+        return moved(select(commonest, slice(count)), self.convert.device)
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader
-        is_plain = isinstance(loader.sampler, RandomSampler | SequentialSampler)
+        is_plain = isinstance(
+            loader.sampler, torch_data.RandomSampler | torch_data.SequentialSampler
+        )
         is_distributed = any(isinstance(it, DistributedSampler) for it in self.samplers)
         if not is_plain or is_distributed or loader.batch_sampler is None:
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
@@ -203,16 +201,14 @@ class Loader(Source):
 
 
 class Stream(Loader):
-    """An ``IterableDataset`` of single samples, which are batched as they come."""
-
-    def __init__(self, convert: Converter, stream: IterableDataset[Any], batch_size: int) -> None:
-        self.batch_size = batch_size
-        super().__init__(convert, DataLoader(stream, batch_size))
+    """The loader of an ``IterableDataset`` of single samples, which are batched as they come."""
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
         held: list[Batch] = []
         for batch in super()._read(batch_size, seed):
-            if held and (length(batch[0]) > 1 or self.batch_size == 1):  # As in _batch_sizes.
+            if held and (
+                length(batch[0]) > 1 or self.loader.batch_size == 1
+            ):  # As in _batch_sizes.
                 yield held.pop()
             held.append(batch)
         if held:
@@ -223,54 +219,42 @@ def _n_rows(batches: Sequence[Batch]) -> int:
     return sum(length(x) for x, _ in batches)
 
 
-def as_source(data: Any, model: nn.Module, batch_size: int | None = None) -> Source:
-    """Wrap ``(x, y)`` or ``x`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``.
-
-    Only a stream needs its ``batch_size`` now.
-    """
-    if isinstance(data, Source):
-        return data
+def as_source(data: DataLike, model: nn.Module, batch_size: int | None = None) -> Source:
+    """Wrap data for a model. Only a stream needs its ``batch_size`` now."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
-    return _as_source(data, Converter(model), batch_size)
+    return data if isinstance(data, Source) else _wrapped(data, Converter(model), batch_size)
 
 
-def _as_source(data: Any, convert: Converter, batch_size: int | None) -> Source:
-    if isinstance(data, Source):
-        return data
-    source = _wrapped(
-        data, convert, positive("batch_size", _BATCH_SIZE if batch_size is None else batch_size)
-    )
-    for _ in source.peek():  # Whether uint8 is refused must not depend on the batches.
-        if not convert.integers.doubtful:
-            break
-    convert.integers.check()
-    return source
-
-
-def _wrapped(data: Any, convert: Converter, batch_size: int) -> Source:
+def _wrapped(data: DataLike, convert: Converter, batch_size: int | None) -> Source:
+    batch_size = _BATCH_SIZE if batch_size is None else positive("batch_size", batch_size)
+    data = data.tensors if type(data) is torch_data.TensorDataset else data
     if isinstance(data, IterableDataset):
-        return Stream(convert, data, batch_size)
-    if isinstance(data, DataLoader):
-        return Loader(convert, data)
-    if type(data) is TensorDataset:
-        data = data.tensors
-    if isinstance(data, Dataset):
-        return Items(convert, data)
-    if not isinstance(data, list | tuple | Tensor) and not hasattr(data, "__array__"):
+        source: Source = Stream(convert, DataLoader(data, batch_size))
+    elif isinstance(data, DataLoader):
+        source = Loader(convert, data)
+    elif isinstance(data, Dataset):
+        source = Items(convert, data, torch_data.default_collate)
+    elif isinstance(data, list | tuple) or hasattr(data, "__array__"):
+        source = Tensors(convert, convert(data))
+    else:
         hint = "; pass its .train or .test" if hasattr(data, "train") else ""
         raise TypeError(
             f"expected (x, y), a Dataset or a DataLoader, got {type(data).__name__}{hint}"
         )
-    return Tensors(convert, convert(data))
+    for _ in source.peek():  # Whether uint8 is refused must not depend on the batches.
+        if not convert.doubtful:
+            break
+    convert.check_pixels()
+    return source
 
 
 def hold_out(
-    source: Source, validation: Any, batch_size: int | None = None
+    source: Source, validation: DataLike | float | None, batch_size: int | None = None
 ) -> tuple[Source, Source | None]:
     """Return the samples to train on, and those of ``validation``: data, or a share to hold out."""
     if isinstance(validation, int | float):
         return source.split(validation)
-    return source, None if validation is None else _as_source(
-        validation, source.convert, batch_size
-    )
+    if validation is None or isinstance(validation, Source):
+        return source, validation
+    return source, _wrapped(validation, source.convert, batch_size)

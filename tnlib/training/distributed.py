@@ -1,21 +1,23 @@
-"""Working as one of several processes under ``torchrun``."""
+"""Divides batches among the processes of ``torchrun``, so that they compute what one would."""
 
 import atexit
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tnlib.training.batches import Batch, Inputs, checksum, length, parts, select
+from tnlib.training.batches import Batch, Inputs, checksum, length, select, tensors_of
 from tnlib.training.data import Check, Source
 from tnlib.training.rng import repeatable, set_states, state_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, values: list[float], device: torch.device) -> list[float]:
-        """Sum numbers over all processes."""
-        if self.size == 1:
-            return values
-        on_gpu = device.type == "cuda"
-        tensor = torch.tensor(values, dtype=torch.float64, device=device if on_gpu else "cpu")
-        dist.all_reduce(tensor)
-        return tensor.tolist()
-
-    def from_main(self, compute: Any) -> Any:
+    def from_main(self, compute: Callable[[], T]) -> T:
         """Call ``compute()`` in the first process, and give all of them its result or its error."""
         if self.size == 1:
             return compute()
@@ -53,35 +46,29 @@ class World:
             raise box[1]
         return box[0]
 
-    def gathered(self, value: Any) -> list[Any]:
+    def gathered(self, value: T) -> list[T]:
+        """Return the value of each process."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        """Return a module that averages gradients. It starts from the first process's weights."""
-        if self.size == 1:
-            return model
-        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+ALONE = World()
 
 
 def current_world() -> World:
     """Join the process group if ``torchrun`` started this process."""
     if not dist.is_available():
-        return World()
-    if (
-        not dist.is_initialized()
-        and int(os.environ.get("WORLD_SIZE", "1")) > 1
-        and "RANK" in os.environ
-    ):
+        return ALONE
+    has_peers = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+    if has_peers and not dist.is_initialized():
         if torch.cuda.is_available():
-            torch.cuda.set_device(
-                int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-            )
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World()
+    return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 
 
 class Share(NamedTuple):
@@ -99,19 +86,13 @@ class Share(NamedTuple):
     weight: float = 1.0
 
 
-def is_sharded(source: Source, world: World) -> bool:
+def _is_sharded(source: Source, world: World) -> bool:
     """Return whether the processes have different samples. All of them must ask."""
-    if world.size == 1:
-        return False
     if source.is_sharded is None:
         with repeatable(source.generators):
-            own = source.n_samples, _checksum(source.sample(256))
+            own = source.n_samples, checksum(tensors_of(source.sample(256)))
         source.is_sharded = len(set(world.gathered(own))) > 1
     return source.is_sharded
-
-
-def _checksum(batch: Batch) -> int:
-    return checksum([*parts(batch[0]), batch[1]])
 
 
 def shares(
@@ -121,7 +102,7 @@ def shares(
     batches = source.batches(batch_size, seed, check)
     if world.size == 1:
         return (Share(x, y, length(x)) for x, y in batches)
-    if source.is_stream or is_sharded(source, world):
+    if source.is_stream or _is_sharded(source, world):
         return _compared(batches, world)
     # All processes must shuffle alike, whichever generator a sampler draws its order from.
     states = world.from_main(lambda: [state_of(generator) for generator in source.generators])
@@ -142,7 +123,7 @@ def _compared(batches: Iterator[Batch], world: World) -> Iterator[Share]:
     """Go on until every process has run out. Only a stream's batches show if it shards itself."""
     for batch in chain(batches, repeat(None)):
         count = 0 if batch is None else length(batch[0])
-        found = world.gathered((count, batch and _checksum(batch)))
+        found = world.gathered((count, batch and checksum(tensors_of(batch))))
         total = sum(n for n, _ in found)
         if not total:
             return
@@ -158,13 +139,13 @@ class _Sum(torch.autograd.Function):
     """Sums a tensor over the processes, and so its gradient too."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: object, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: object, grad: Tensor) -> Tensor:
         return _Sum.forward(ctx, grad)
 
 
@@ -195,14 +176,14 @@ def shared_statistics(model: nn.Module, share: Share, world: World) -> Iterator[
     """
     own: list[tuple[Tensor, int]] = []
 
-    def before(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def before(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = arguments[0].movedim(1, -1)
         rows = x.flatten(0, -2)  # (position, channel), as lengths may differ by process.
         counts = world.gathered(len(rows) if share.count else 0)
         own.append((x, sum(counts[: world.rank])))
         return _joined(rows, counts, world)[(..., *[None] * (x.ndim - 2))], *arguments[1:]
 
-    def after(_: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+    def after(_: nn.Module, arguments: object, output: Tensor) -> Tensor:
         x, start = own.pop()
         if not share.count:  # Any values will do, if the backward pass comes through here.
             return output[0].flatten().expand(x.shape).movedim(-1, 1).contiguous()

@@ -1,32 +1,45 @@
-"""Training by two-site sweeps, in the manner of DMRG."""
+"""Training by two-site sweeps, in the manner of DMRG.
 
+The output axis travels with the pair of sites that is being optimized. What lies to either side
+is contracted with the data once and cached. Both sides are whitened, so a few gradient steps
+nearly solve a pair, and its SVD drops what matters least on the data.
+"""
+
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from tnlib.errors import TrainingError
-from tnlib.linalg import chains
+from tnlib.linalg.chains import absorb
+from tnlib.linalg.scales import conditioned, mirrored, normalized
 from tnlib.linalg.splitting import thin_svd
 from tnlib.linalg.truncation import Truncation
 from tnlib.models import MPS, BornMachine
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of
 from tnlib.sizes import positive
-from tnlib.training.data import as_source, hold_out
-from tnlib.training.distributed import World
+from tnlib.training.batches import Inputs
+from tnlib.training.data import DataLike, as_source, hold_out
+from tnlib.training.distributed import ALONE
 from tnlib.training.evaluation import likely_cause, measure
 from tnlib.training.history import History
-from tnlib.training.leakage import is_seen, record, sketch_of
-from tnlib.training.tasks import Loss, TaskName, check_targets, infer_task
+from tnlib.training.leakage import record, sketch_of, warn_if_seen
+from tnlib.training.tasks import Loss, TaskName, infer_task
 
+_Objective = Callable[[Tensor], Tensor]  # The loss of all samples' outputs.
 _SMOOTHING = 0.1
+_CHUNK = 4096  # Samples at a time, so that their products stay in cache.
+_RIDGE = 1e-4
+_HOPELESS = 1e3  # A start whose loss is this many times that of outputs near 1 is scaled down.
 
 
-def _check(model: Any) -> None:
+def _check(model: MPS) -> None:
     is_plain = isinstance(model, MPS) and not isinstance(model, BornMachine | Convolutional)
     if not is_plain or model.boundary != "obc" or len(model.out_features) > 1 or model.n_inputs < 2:
         raise ValueError(
@@ -46,7 +59,7 @@ def _check(model: Any) -> None:
 
 def fit_sweeps(
     model: MPS,
-    data: Any,
+    data: DataLike,
     *,
     sweeps: int = 2,
     max_bond: int = 16,
@@ -54,7 +67,7 @@ def fit_sweeps(
     steps: int = 2,
     task: TaskName | None = None,
     loss: Loss | None = None,
-    validation: Any = None,
+    validation: DataLike | float | None = None,
     progress: bool = True,
 ) -> History:
     """Train an open ``MPSLayer`` or ``MPS`` in place, two sites at a time. Bonds grow and shrink.
@@ -86,26 +99,14 @@ def fit_sweeps(
     whole = as_source(data, model)
     source, held_out = hold_out(whole, validation)
     model.check_budget(source.n_samples * model.n_inputs * max_bond * model.dtype.itemsize)
-    settled, (x, y) = infer_task(model, whole, loss, task), source.sample(source.n_samples)
+    settled = infer_task(model, whole, loss, task, held_out)
+    x, y = source.sample(source.n_samples)
     settled.check(y)
-    if held_out is not None:
-        check_targets(model, held_out, settled)
     model.adapt_to(x)
     shape = (-1, *[node.size("input") for node in model.out_env])
 
-    def solve(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
-        if not block.isfinite().all():
-            raise TrainingError(f"the outputs are NaN or infinite. {likely_cause(model, x)}")
-        return minimize(
-            left,
-            block,
-            right,
-            lambda outputs: settled.loss(outputs.view(shape), y, _SMOOTHING),
-            steps,
-        )
-
-    def keep(spectrum: Tensor) -> int:
-        return Truncation(rank=max_bond, cutoff=cutoff * float(spectrum[0])).n_kept(spectrum)
+    def objective(outputs: Tensor) -> Tensor:
+        return settled.loss(outputs.view(shape), y, _SMOOTHING)
 
     history = History()
     with (
@@ -113,136 +114,135 @@ def fit_sweeps(
         torch.autocast(device_of(model).type, enabled=False),  # The solver needs full precision.
         tqdm(total=sweeps * 2 * (model.n_inputs - 1), unit="pair", disable=not progress) as bar,
     ):
-        embedded = model.embed(x)
-        sweeper = start_sweeper(
-            model,
-            embedded if isinstance(embedded, list) else list(embedded.transpose(0, 1).contiguous()),
-        )
+        sweeper = Sweeper(model, x, objective, steps, max_bond, cutoff)
         for _ in range(sweeps):
             started = time.perf_counter()
-            for leg, n_moves in enumerate(
-                (len(sweeper.ahead), model.n_inputs - 1, len(sweeper.behind))
-            ):
-                if leg:
-                    sweeper.turn()
-                for _ in range(n_moves):
-                    sweeper.advance(solve, keep)
-                    bar.update()
-            model.set_flat_cores(sweeper.cores(solve, keep, bool(model.out_features)))
+            sweeper.sweep(bar.update)
+            model.set_flat_cores(sweeper.cores())
             if not history:
                 record(model, settled, source, [sketch_of(source)])
-                has_seen = is_seen(model, held_out, World())
-            validated = None if held_out is None else measure(model, held_out, settled, World())
-            history.add(measure(model, source, settled, World()), validated, has_seen)
+                is_seen = warn_if_seen(model, held_out, ALONE)
+            validated = measure(model, held_out, settled) if held_out else None
+            history.add(measure(model, source, settled), validated, is_seen)
             history.seconds.append(time.perf_counter() - started)
             bar.set_postfix_str(history.latest())
     return history
+
+
+class _Site(NamedTuple):
+    """A site that is not being optimized, seen from the end of the chain that it lies towards."""
+
+    core: Tensor  # (outer, phys, inner)
+    feature: Tensor  # (sample, phys)
+    environment: Tensor  # (sample, inner): it and the sites outside it, contracted with the data.
+
+
+class Sweeper:
+    """A chain around a centre ``(left, phys, output, right)``, which always moves to the right.
+
+    ``behind`` and ``ahead`` hold the other sites from the ends inwards. Turning round swaps them.
+    """
+
+    def __init__(
+        self, model: MPS, x: Inputs, loss: _Objective, steps: int, max_bond: int, cutoff: float
+    ) -> None:
+        self.loss, self.steps, self.max_bond, self.cutoff = loss, steps, max_bond, cutoff
+        self.has_output, self.is_turned = bool(model.out_features), model.out_features == [0]
+        self.diagnose = partial(likely_cause, model, x)
+        embedded = model.embed(x)
+        features = (
+            embedded if isinstance(embedded, list) else [*embedded.transpose(0, 1).contiguous()]
+        )
+        cores, logs, _ = conditioned(model.flat_cores())  # Their scales need not fit the dtype.
+        cores = [core.to(features[0].dtype).to(features[0].device) for core in cores]
+        # The output joins the site before it; or, if it is first, the one after.
+        position = model.out_features[0] - 1 if self.has_output else 0
+        if self.is_turned:
+            cores, features, position = mirrored(cores), features[::-1], len(features) - 1
+        if self.has_output:
+            self.center = torch.tensordot(cores[position], cores.pop(position + 1), 1)
+        else:
+            self.center = cores[0].unsqueeze(2)
+        self.feature = features[position]
+        self.behind: list[_Site] = []
+        self.ahead: list[_Site] = []
+        logs.append(self._whiten(cores[:position], features[:position]))
+        logs.append(self._whiten(mirrored(cores[position + 1 :]), features[:position:-1]))
+        self._rescale(sum(logs))
+
+    def _whiten(self, cores: list[Tensor], features: list[Tensor]) -> float:
+        """Cache the sites behind the centre, and turn. Returns the log scale that was left out."""
+        carried, log_scale = self.center.new_ones(1, 1), 0.0
+        for core, feature in zip(cores, features, strict=True):
+            core, log = normalized(absorb(carried, core))
+            state = _outer(self._environment(self.behind), feature) @ core.flatten(0, 1)
+            forward, carried = _whitening(state)
+            self.behind.append(_Site(core @ forward, feature, state @ forward))
+            log_scale += log
+        self.center, log = normalized(absorb(carried, self.center))
+        self._turn()
+        return log_scale + log
+
+    def _rescale(self, log_scale: float) -> None:
+        """Give the centre its scale back, unless the outputs would be too large to learn from."""
+        left = _outer(self._environment(self.behind), self.feature)
+        outputs = _outputs(left, self.center.flatten(0, 1), self._environment(self.ahead))
+        scale = outputs.new_tensor(log_scale).exp()
+        if log_scale < 0 or self.loss(outputs * scale) <= _HOPELESS * self.loss(outputs).abs():
+            self.center = self.center * math.exp(log_scale)
+
+    def _environment(self, side: list[_Site]) -> Tensor:
+        return side[-1].environment if side else self.feature.new_ones(len(self.feature), 1)
+
+    def _turn(self) -> None:
+        self.behind, self.ahead, self.is_turned = self.ahead, self.behind, not self.is_turned
+        self.center = self.center.transpose(0, 3)
+
+    def _solved(self, block: Tensor, right: Tensor) -> Tensor:
+        """Optimize ``(left * phys, output, right)``, leave a core behind, and return the rest."""
+        left = _outer(self._environment(self.behind), self.feature)
+        (to_left, from_left), (to_right, from_right) = _whitening(left), _whitening(right)
+        left, block = left @ to_left, absorb(from_left, block) @ from_right.T
+        if not block.isfinite().all():
+            raise TrainingError(f"the outputs are NaN or infinite. {self.diagnose()}")
+        block = _minimize(left, block, right @ to_right, self.loss, self.steps)
+        u, spectrum, _ = thin_svd(block.flatten(1))
+        rule = Truncation(rank=self.max_bond, cutoff=self.cutoff * float(spectrum[0]))
+        u = u[:, : rule.n_kept(spectrum)]
+        core = (to_left @ u).unflatten(0, (len(self.center), -1))
+        self.behind.append(_Site(core, self.feature, left @ u))
+        return absorb(u.T, block) @ to_right.T
+
+    def sweep(self, after_pair: Callable[[], object]) -> None:
+        """Go to both ends and back, and optimize the centre together with each next site."""
+        ahead, behind = len(self.ahead), len(self.behind)
+        for leg, n_moves in enumerate((ahead, ahead + behind, behind)):
+            if leg:
+                self._turn()
+            for _ in range(n_moves):
+                core, feature, _environment = self.ahead.pop()
+                block = self.center.flatten(0, 1) @ core.flatten(0, 1).T
+                rest = self._solved(block, _outer(self._environment(self.ahead), feature))
+                self.center = rest.unflatten(2, core.shape[:2]).permute(0, 3, 1, 2)
+                self.feature = feature
+                after_pair()
+
+    def cores(self) -> list[Tensor]:
+        """Return the chain. An output gets its own core, after the centre."""
+        middle = [self.center[:, :, 0]]
+        if self.has_output:
+            rest = self._solved(self.center.flatten(0, 1), self._environment(self.ahead))
+            middle = [self.behind.pop().core, rest]
+        behind, ahead = ([site.core for site in side] for side in (self.behind, self.ahead))
+        cores = [*behind, *middle, *mirrored(ahead)]
+        return mirrored(cores) if self.is_turned else cores
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(2) * b.unsqueeze(1)).flatten(1)
 
 
-class Sweeper:
-    """A chain around a centre ``(left, phys, output, right)``, which always moves to the right.
-
-    ``behind`` and ``ahead`` hold the other cores from the ends inwards, each as
-    ``(outer, phys, inner)`` with its features and the environment on its inner bond. Turning round
-    swaps the two.
-    """
-
-    def __init__(
-        self, cores: list[Tensor], features: list[Tensor], position: int, center: Tensor
-    ) -> None:
-        self.feature, self.ones = features[position], features[0].new_ones(len(features[0]), 1)
-        self.behind: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.ahead: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.center, self.is_turned = center, False
-        for side in (
-            (cores[:position], features[:position]),
-            (chains.mirrored(cores[position + 1 :]), features[:position:-1]),
-        ):
-            carried = center.new_ones(1, 1)
-            for core, feature in zip(*side, strict=True):
-                core = chains.absorb(carried, core)
-                state = _outer(self._environment(self.behind), feature) @ core.flatten(0, 1)
-                forward, carried = whitening(state)
-                self.behind.append((core @ forward, feature, state @ forward))
-            self.center = chains.absorb(carried, self.center)
-            self.turn()
-
-    def _environment(self, side: list[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-        return side[-1][2] if side else self.ones
-
-    def turn(self) -> None:
-        self.behind, self.ahead, self.is_turned = self.ahead, self.behind, not self.is_turned
-        self.center = self.center.transpose(0, 3)
-
-    def _solved(
-        self,
-        block: Tensor,
-        right: Tensor,
-        solve: Callable[..., Tensor],
-        keep: Callable[[Tensor], int],
-    ) -> Tensor:
-        """Optimize ``(left * phys, output, right)``, leave a core behind, and return the rest."""
-        left = _outer(self._environment(self.behind), self.feature)
-        (to_left, from_left), (to_right, from_right) = whitening(left), whitening(right)
-        left = left @ to_left
-        block = solve(left, chains.absorb(from_left, block) @ from_right.T, right @ to_right)
-        u, spectrum, _ = thin_svd(block.flatten(1))
-        u = u[:, : keep(spectrum)]
-        self.behind.append(
-            ((to_left @ u).unflatten(0, (len(self.center), -1)), self.feature, left @ u)
-        )
-        return chains.absorb(u.T, block) @ to_right.T
-
-    def advance(self, solve: Callable[..., Tensor], keep: Callable[[Tensor], int]) -> None:
-        """Optimize the centre together with the next site, and move there."""
-        core, feature, _ = self.ahead.pop()
-        block = self.center.flatten(0, 1) @ core.flatten(0, 1).T
-        rest = self._solved(block, _outer(self._environment(self.ahead), feature), solve, keep)
-        self.center, self.feature = rest.unflatten(2, core.shape[:2]).permute(0, 3, 1, 2), feature
-
-    def cores(
-        self, solve: Callable[..., Tensor], keep: Callable[[Tensor], int], has_output: bool
-    ) -> list[Tensor]:
-        """Return the chain. An output gets its own core, after the centre."""
-        middle = [self.center[:, :, 0]]
-        if has_output:
-            rest = self._solved(
-                self.center.flatten(0, 1), self._environment(self.ahead), solve, keep
-            )
-            middle = [self.behind.pop()[0], rest]
-        cores = [
-            *[it[0] for it in self.behind],
-            *middle,
-            *chains.mirrored([it[0] for it in self.ahead]),
-        ]
-        return chains.mirrored(cores) if self.is_turned else cores
-
-
-def start_sweeper(model: MPS, features: list[Tensor]) -> Sweeper:
-    """Merge the output into the site before it; or, if it is first, into the one after."""
-    cores = [core.to(features[0].dtype).to(features[0].device) for core in model.flat_cores()]
-    if not model.out_features:
-        return Sweeper(cores, features, 0, cores[0].unsqueeze(2))
-    (output,) = model.out_features
-    if output == 0:
-        *others, last, end = chains.mirrored(cores)
-        center = torch.tensordot(last, end, 1)
-        sweeper = Sweeper([*others, last], features[::-1], len(others), center)
-        sweeper.is_turned = True
-        return sweeper
-    center = torch.tensordot(cores[output - 1], cores.pop(output), 1)
-    return Sweeper(cores, features, output - 1, center)
-
-
-_CHUNK = 4096  # Samples at a time, so that their products stay in cache.
-_RIDGE = 1e-4
-
-
-def whitening(features: Tensor) -> tuple[Tensor, Tensor]:
+def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``W`` such that ``features @ W`` is about uncorrelated with variance 1, and its inverse."""
     values, vectors = torch.linalg.eigh((features.T @ features).double() / len(features))
     roots = (values.clamp(min=0) + _RIDGE * values[-1] + 1e-60).sqrt()
@@ -260,11 +260,11 @@ def _outputs(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
 def _pull_back(left: Tensor, grad: Tensor, right: Tensor) -> Tensor:
     total = left.new_zeros(left.shape[1], grad.shape[1] * right.shape[1])
     for a, g, b in zip(left.split(_CHUNK), grad.split(_CHUNK), right.split(_CHUNK), strict=True):
-        total.addmm_(a.T, (g.unsqueeze(2) * b.unsqueeze(1)).flatten(1))
+        total.addmm_(a.T, _outer(g, b))
     return total.unflatten(1, (grad.shape[1], -1))
 
 
-def _step_length(loss: Callable[[Tensor], Tensor], outputs: Tensor, change: Tensor) -> float:
+def _step_length(loss: _Objective, outputs: Tensor, change: Tensor) -> float:
     """Return Newton's step along ``change``, halved until the loss falls."""
     length = outputs.new_zeros((), requires_grad=True)
     with torch.enable_grad():
@@ -277,9 +277,7 @@ def _step_length(loss: Callable[[Tensor], Tensor], outputs: Tensor, change: Tens
     )
 
 
-def minimize(
-    left: Tensor, block: Tensor, right: Tensor, loss: Callable[[Tensor], Tensor], n_steps: int
-) -> Tensor:
+def _minimize(left: Tensor, block: Tensor, right: Tensor, loss: _Objective, n_steps: int) -> Tensor:
     """Take conjugate-gradient steps. The outputs are linear in the block, so line searches are cheap."""
     outputs, last = _outputs(left, block, right), None
     for _ in range(n_steps):

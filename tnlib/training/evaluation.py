@@ -4,22 +4,25 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
-from tnlib.training.batches import Batch, Inputs, call, joined, moved, parts, row_shapes
-from tnlib.training.data import Source, as_source
-from tnlib.training.distributed import Share, World, shares
+from tnlib.training.batches import Batch, Inputs, call, joined, length, parts, row_shapes
+from tnlib.training.data import DataLike, Source, as_source
+from tnlib.training.distributed import ALONE, Share, World, shares
 from tnlib.training.tasks import Loss, Task, TaskName, infer_task
 
 BATCH_SIZE = 1024
+_STARTUP_STEPS = 2  # Outputs that are useless by then are the start's fault.
 _MOST_OUTPUTS = 2**26  # That are kept for one call of a user's loss.
 
 
@@ -53,69 +56,122 @@ class Evaluation:
 class Tally:
     """Sums losses and correct answers, without waiting for the device until the end."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self.task, self.device = task, device
-        self.losses: list[Tensor] = []
-        self.correct: list[Tensor] = []
-        self.counts: list[int] = []
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.batches: list[tuple[Tensor, Tensor, int, float]] = []
         self.n_ignored: Tensor | int = 0
 
-    def add(self, loss: Tensor, n_correct: Tensor, y: Tensor | None, count: int) -> None:
+    def add(
+        self, loss: Tensor, correct: Tensor, y: Tensor | None, count: int, weight: float
+    ) -> None:
+        """Take the figures of ``count`` samples, whose mean loss has this weight in the whole."""
         if count:
-            self.losses.append(loss)
-            self.correct.append(n_correct)
-            self.counts.append(count)
+            self.batches.append((loss, correct, count, weight))
             self.n_ignored += self.task.n_ignored(y)
 
-    def result(self, world: World) -> Evaluation:
-        sums = [0.0, 0.0, 0.0]
-        if self.counts:
-            counts = torch.tensor(self.counts, dtype=torch.float64)
-            losses = (torch.stack(self.losses).cpu().flatten() * counts).sum()
-            sums = [float(losses), float(torch.stack(self.correct).sum()), sum(self.counts)]
-        loss, correct, count, ignored = world.total([*sums, float(self.n_ignored)], self.device)
+    def result(self, world: World = ALONE) -> Evaluation:
+        own: list[float] = [0] * 5
+        if self.batches:
+            losses, corrects, counts, weights = zip(*self.batches, strict=True)
+            terms = torch.stack(losses).cpu().flatten() * torch.tensor(weights, dtype=torch.float64)
+            sums = terms.sum(), sum(weights), torch.stack(corrects).sum(), sum(counts)
+            own = [*map(float, sums), float(self.n_ignored)]
+        loss, weight, correct, count, ignored = map(sum, zip(*world.gathered(own), strict=True))
         accuracy = correct / max(1, count - ignored) if self.task.has_accuracy else None
-        return Evaluation(loss / count, accuracy, int(count))
+        return Evaluation(loss / weight if weight else math.nan, accuracy, int(count))
 
 
 def measure(
-    model: nn.Module, source: Source, task: Task, world: World, batch_size: int = BATCH_SIZE
+    model: nn.Module, source: Source, task: Task, world: World = ALONE, batch_size: int = BATCH_SIZE
 ) -> Evaluation:
     """Evaluate, with the samples shared among the processes of ``world``."""
-    tally = Tally(task, device_of(model))
+    tally = Tally(task)
     with torch.no_grad(), in_mode(model, False):
         results = _outputs(model, shares(source, world, batch_size, task.check), world)
-        for (output, y), count in results if task.custom is None else _in_one_piece(results):
-            tally.add(task.loss(output, y), task.n_correct(output, y), y, count)
-    return tally.result(World())
+        for output, y, count, is_part in results if task.custom is None else _joined(results):
+            loss, weight = _as_part(task, output, y) if is_part else (task.loss(output, y), count)
+            tally.add(loss, task.n_correct(output, y), y, count, weight)
+    return tally.result()
 
 
-def _outputs(model: nn.Module, own: Iterator[Share], world: World) -> Iterator[tuple[Batch, int]]:
-    """Yield outputs with their targets, and their number of samples, from every process."""
+class _Outputs(NamedTuple):
+    output: Tensor
+    y: Tensor | None
+    n_samples: int
+    is_part: bool = False  # Whether a user's loss gets the other outputs in other calls.
+
+
+def _outputs(model: nn.Module, own: Iterator[Share], world: World) -> Iterator[_Outputs]:
+    """Yield the outputs of every process."""
     for x, y, count, _ in own:
         output = call(model, x)
         if world.size == 1:
-            yield (output, y), count
+            yield _Outputs(output, y, count)
             continue
-        for batch, n in world.gathered((moved((output, y), "cpu"), count)):
+        for theirs, targets, n in world.gathered(
+            (output.cpu(), y if y is None else y.cpu(), count)
+        ):
             if n:
-                yield moved(batch, output.device), n
+                yield _Outputs(theirs.to(output), y if targets is None else targets.to(y), n)
 
 
-def _in_one_piece(results: Iterator[tuple[Batch, int]]) -> Iterator[tuple[Batch, int]]:
-    """Join the batches of each shape. With class weights, a loss is no mean of its batches' losses."""
-    held: dict[Any, list[Batch]] = {}
-    size = 0
-    for (output, y), count in results:
+def _joined(results: Iterator[_Outputs]) -> Iterator[_Outputs]:
+    """Join the batches of each shape, as a user's loss need not be a mean of its batches' losses."""
+    held: dict[object, list[Batch]] = {}
+    size, is_cut = 0, False
+
+    def flushed() -> Iterator[_Outputs]:
+        for output, y in map(joined, held.values()):
+            yield _Outputs(parts(output)[0], y, length(output), is_cut or len(held) > 1)
+        held.clear()
+
+    for output, y, count, _ in results:
         if output.shape[:1] != (count,):  # Such as a model that returns its own loss.
-            yield (output, y), count
+            yield _Outputs(output, y, count)
             continue
+        if size > _MOST_OUTPUTS:
+            size, is_cut = 0, True
+            yield from flushed()
         held.setdefault(row_shapes((output, y)), []).append((output, y))
         size += output.numel()
-        if size > _MOST_OUTPUTS:
-            yield from ((whole, len(whole[0])) for whole in map(joined, held.values()))
-            held, size = {}, 0
-    yield from ((whole, len(whole[0])) for whole in map(joined, held.values()))
+    yield from flushed()
+
+
+class _Denominator(TorchFunctionMode):
+    """Notes what torch's losses of labels divide by: the weights of the labels that count."""
+
+    def __init__(self, default: float) -> None:
+        self.value = default
+
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (functional.cross_entropy, functional.nll_loss)
+            and not args[1].is_floating_point()
+        ):
+            labels, weight = args[1][args[1] != kwargs["ignore_index"]].long(), kwargs["weight"]
+            self.value = len(labels) if weight is None else float(weight[labels].sum())
+        return func(*args, **kwargs or {})
+
+
+def _as_part(task: Task, output: Tensor, y: Tensor | None) -> tuple[Tensor, float]:
+    """Return a user's loss of some outputs and its weight in the whole, if its halves agree to it."""
+
+    def weighed(rows: slice) -> tuple[Tensor, float]:
+        with _Denominator(len(output[rows])) as weight:
+            loss = task.loss(output[rows], None if y is None else y[rows])
+        return loss if weight.value else torch.zeros_like(loss), weight.value
+
+    (loss, weight), half = weighed(slice(None)), len(output) // 2
+    if half > 1:
+        halves = [float(a) * b for a, b in map(weighed, (slice(half), slice(half, None)))]
+        tolerance = max(1e-4, 8 * torch.finfo(loss.dtype).eps) * sum(map(abs, halves))
+        if abs(sum(halves) - float(loss) * weight) > tolerance:
+            raise ValueError(
+                "the loss is no mean over the samples, so it needs all outputs at once, but they "
+                f"differ in shape or exceed {_MOST_OUTPUTS:,} numbers; pad them alike, measure fewer "
+                "samples, or give class weights to torch's cross_entropy"
+            )
+    return loss, weight
 
 
 def on_device(model: nn.Module, device: DeviceLike) -> nn.Module:
@@ -127,7 +183,7 @@ def on_device(model: nn.Module, device: DeviceLike) -> nn.Module:
 
 def evaluate(
     model: nn.Module,
-    data: Any,
+    data: DataLike,
     *,
     task: TaskName | None = None,
     loss: Loss | None = None,
@@ -140,20 +196,17 @@ def evaluate(
         model: Any module.
         data: As for ``fit``.
         task: As for ``fit``.
-        loss: ``loss(output, y)``, as for ``fit``. It gets all outputs at once, so that class weights
-            count as they should.
+        loss: ``loss(output, y)``, as for ``fit``. It gets all outputs at once, or if they differ
+            in shape or are very many, in parts that count by their labels' weights.
         batch_size: Samples per call. A ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """
     model = on_device(model, device)
     source = as_source(data, model, positive("batch_size", batch_size))
-    result = measure(model, source, infer_task(model, source, loss, task), World(), batch_size)
+    result = measure(model, source, infer_task(model, source, loss, task), ALONE, batch_size)
     if math.isnan(result.loss):
         raise TrainingError(f"the loss is NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}")
     return result
-
-
-_STARTUP_STEPS = 2
 
 
 def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:

@@ -40,8 +40,8 @@ class History:
         """Append one epoch's results."""
         for prefix, result in (("", trained), ("seen_" if is_seen else "val_", validated)):
             for name in ("loss", "accuracy"):
-                if getattr(result, name, None) is not None:
-                    getattr(self, prefix + name).append(getattr(result, name))
+                if (value := getattr(result, name, None)) is not None:
+                    getattr(self, prefix + name).append(value)
 
     def latest(self) -> str:
         """Return the last epoch's figures as text."""

@@ -1,26 +1,24 @@
-"""Remembers which samples a model was trained on, in a few kilobytes.
+"""Remembers which samples a model was trained on, so that they never pass for validation data.
 
-The sketch holds the smallest hashes of the input rows, and how often each occurred. They are a
-random sample of the distinct rows, and the same sample whatever the order and the batches. So any
-row whose hash is small enough can be looked up exactly.
-
-``fit`` gives each training sample once to a ``Sketcher``, and then calls ``remember``.
+A sketch of a few kilobytes holds the smallest hashes of the input rows, and how often each occurred.
+They are a random sample of the distinct rows, and the same sample whatever the order and the
+batches. So any row whose hash is small enough can be looked up exactly.
 """
 
 import base64
 import math
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tnlib.provenance import provenance_of, update_provenance
+from tnlib.training.batches import Inputs, parts
 from tnlib.training.data import Source
 from tnlib.training.distributed import World
 from tnlib.training.tasks import Task
@@ -48,11 +46,6 @@ class Sketch:
     is_partial: bool = False
     size: int = _N_HASHES
 
-    @property
-    def limit(self) -> float:
-        """The largest hash that can be looked up."""
-        return max(self.counts) if len(self.counts) == self.size else math.inf
-
 
 class Sketcher:
     """Sketches inputs, given all at once or batch by batch. ``add`` rarely waits for the device."""
@@ -61,8 +54,7 @@ class Sketcher:
         self._done = Sketch(size=size)
         self._pending: list[Tensor] = []
 
-    def add(self, x: Any) -> None:
-        """Take a batch of inputs: a tensor, or a sequence or mapping of tensors."""
+    def add(self, x: Inputs) -> None:
         self._pending.append(row_hashes(x))
         if len(self._pending) == _MOST_PENDING:
             self.sketch()
@@ -77,11 +69,10 @@ class Sketcher:
         return self._done
 
 
-def row_hashes(x: Any) -> Tensor:
+def row_hashes(x: Inputs) -> Tensor:
     """Return an int32 for each sample, from its values as float32. Trailing zeros do not count."""
     if not isinstance(x, Tensor):
-        parts = x.values() if isinstance(x, Mapping) else x
-        return row_hashes(torch.stack([row_hashes(part) for part in parts], 1).view(torch.int16))
+        return row_hashes(torch.stack(list(map(row_hashes, parts(x))), 1).view(torch.int16))
     values = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     rows = values.detach().reshape(len(x), math.prod(values.shape[1:]))
     multipliers, hashes = torch.from_numpy(_multipliers(rows.shape[1])).to(x.device), []
@@ -109,7 +100,7 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _merged(sketches: Sequence[Sketch], combine: Any) -> Sketch:
+def _merged(sketches: Sequence[Sketch], combine: Callable[[list[int]], int]) -> Sketch:
     """``combine`` is ``sum`` for parts of one data set, and ``max`` for sets that may be the same."""
     size = min(sketch.size for sketch in sketches)
     hashes = sorted({key for sketch in sketches for key in sketch.counts})[:size]
@@ -154,7 +145,8 @@ def overlaps(seen: Sketch, data: Sketch) -> bool:
     if seen.counts and seen.counts == data.counts:
         return True
     copies = math.gcd(*seen.counts.values())  # A data set may have been repeated as a whole.
-    counts, limit = list(seen.counts.values()), seen.limit
+    counts = list(seen.counts.values())
+    limit = max(seen.counts) if len(counts) == seen.size else math.inf  # That can be looked up.
     once, twice = counts.count(copies), counts.count(2 * copies)
     found = [(seen.counts.get(key, 0), n) for key, n in data.counts.items() if key <= limit]
     matched, new = (sum(n for count, n in found if count == wanted) for wanted in (copies, 0))
@@ -171,7 +163,7 @@ def overlaps(seen: Sketch, data: Sketch) -> bool:
 
 def record(model: nn.Module, task: Task, source: Source, shards: list[Sketch]) -> None:
     """Note in a model's provenance that it has learnt from some data."""
-    readings = source.convert.integers.readings
+    readings = source.convert.readings
     integers = [readings.get(position) for position in range(max(readings, default=-1) + 1)]
     update_provenance(model, integers=integers or None)
     if task.name is not None:
@@ -192,7 +184,7 @@ def was_seen(model: nn.Module, data: Source) -> bool:
     return any(overlaps(seen_by(module), sketch) for module in model.modules())
 
 
-def is_seen(model: nn.Module, held_out: Source | None, world: World) -> bool:
+def warn_if_seen(model: nn.Module, held_out: Source | None, world: World) -> bool:
     """Return whether the model has been trained on the validation data, and if so, say so."""
     if held_out is None or not any(world.gathered(was_seen(model, held_out))):
         return False

@@ -1,14 +1,18 @@
 """The default optimizer, schedule and batch size, and the user's own."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from tnlib.training.hints import hints_of
 
+OptimizerLike = Optimizer | Callable[..., Optimizer]
+SchedulerLike = Literal["one-cycle", "constant"] | LRScheduler | Callable[[Optimizer], LRScheduler]
 _DEFAULT_LR = 3e-3
 _DEFAULT_BATCH_SIZE = 128
 _FEWEST_STEPS_PER_EPOCH = 50
@@ -40,7 +44,9 @@ def _groups(model: nn.Module, lr: float | None) -> list[dict[str, Any]]:
     return [{"params": own, "lr": a, "weight_decay": b} for (a, b), own in groups.items()]
 
 
-def make_optimizer(model: nn.Module, optimizer: Any, lr: float | None) -> Optimizer:
+def make_optimizer(
+    model: nn.Module, optimizer: OptimizerLike | None, lr: float | None
+) -> Optimizer:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ValueError("the model has no trainable parameters")
@@ -69,30 +75,24 @@ def _one_cycle(progress: float) -> float:
 class Schedule:
     """Steps a scheduler when its kind expects it: cyclic ones after batches, others after epochs."""
 
-    def __init__(self, scheduler: Any, optimizer: Optimizer, n_steps: int) -> None:
-        name = scheduler if isinstance(scheduler, str) else None
-        self.per_step = scheduler == "one-cycle"
-        if self.per_step:
-            scheduler = lr_scheduler.LambdaLR(
-                optimizer, lambda step: _one_cycle(min(1, step / n_steps))
-            )
-        elif scheduler == "constant":
-            scheduler = None
-        elif callable(scheduler):
-            scheduler = scheduler(optimizer)
-        elif not isinstance(scheduler, lr_scheduler.LRScheduler):
-            raise ValueError(f"expected 'one-cycle', 'constant' or a scheduler, got {scheduler!r}")
-        if scheduler is not None and scheduler.optimizer is not optimizer:
+    def __init__(self, given: SchedulerLike, optimizer: Optimizer, n_steps: int) -> None:
+        self.scheduler: LRScheduler | None = None
+        if given == "one-cycle":
+            self.scheduler = LambdaLR(optimizer, lambda step: _one_cycle(min(1, step / n_steps)))
+        elif callable(given) or isinstance(given, LRScheduler):
+            self.scheduler = given(optimizer) if callable(given) else given
+        elif given != "constant":
+            raise ValueError(f"expected 'one-cycle', 'constant' or a scheduler, got {given!r}")
+        if self.scheduler is not None and self.scheduler.optimizer is not optimizer:
             raise ValueError("the scheduler belongs to another optimizer; pass that one too")
-        self.scheduler, self.given = scheduler, name or scheduler
-        self.per_step |= isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+        self.per_step = given == "one-cycle" or isinstance(self.scheduler, OneCycleLR | CyclicLR)
 
     def after_step(self) -> None:
-        if self.per_step:
+        if self.scheduler is not None and self.per_step:
             self.scheduler.step()
 
     def after_epoch(self, loss: float) -> None:
-        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+        if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler is not None and not self.per_step:
             self.scheduler.step()

@@ -1,6 +1,7 @@
 """One training step, which never lets a bad gradient reach the weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -26,10 +27,12 @@ class Stepper:
     ) -> None:
         self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.world, self.forward, self.n_steps = world, world.wrap(model), 0
+        self.world, self.forward, self.n_steps = world, model, 0
+        if world.size > 1:  # It averages gradients, and starts from the first process's weights.
+            self.forward = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         self.on_cpu = device_of(model).type == "cpu"
         self.unchecked: list[Tensor] = []
-        self.gradients: Any = self._gradients
+        self.gradients: Callable[[Share], tuple[Tensor, ...]] = self._gradients
         if world.size == 1 and task.custom is None and can_capture(model):
             self.gradients = Captured(self._gradients, self.parameters)
 

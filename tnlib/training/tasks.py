@@ -1,25 +1,31 @@
-"""What a model's outputs mean: the loss and the accuracy that follow, and the targets that fit."""
+"""What a model's outputs mean, settled once for a data set, and the loss and accuracy that follow."""
 
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from tnlib.errors import ShapeError
-from tnlib.modules import in_mode, unwrapped
-from tnlib.provenance import provenance_of
+from tnlib.modules import in_mode, layers_of, unwrapped
+from tnlib.provenance import TaskName, provenance_of
 from tnlib.training.batches import call
 from tnlib.training.data import Source, Tensors
-from tnlib.training.distributed import World
+from tnlib.training.distributed import ALONE, World
 from tnlib.training.hints import hints_of
 
 Loss = Callable[..., Tensor]
-TaskName = Literal["classification", "regression"]
+_OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
+_OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
+_OF_VALUES = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+)
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,14 @@ class Task:
         shape: That of one sample's outputs.
         custom: The loss, if the user or the model gave one.
         converts: Whether targets of the outputs' size get their shape, and become floats.
+        are_logits: Whether a classifier's single output is a logit, and not a probability.
     """
 
     name: TaskName | None
     shape: tuple[int, ...]
     custom: Loss | None = None
     converts: bool = True
+    are_logits: bool = True
 
     @property
     def has_accuracy(self) -> bool:
@@ -50,10 +58,10 @@ class Task:
         """Return whether each sample has the number of a class, and not a value for each output."""
         return self.has_accuracy and self.width > 1 and y.numel() == len(y)
 
-    def _labelled(self, y: Tensor) -> Tensor | None:
+    def _labelled(self, y: Tensor | None) -> Tensor | None:
         """Return which labels count, if the loss is one that can leave some out."""
         ignored = getattr(self.custom, "ignore_index", None)
-        return None if ignored is None or not self._are_labels(y) else y != ignored
+        return None if ignored is None or y is None or not self._are_labels(y) else y != ignored
 
     def check(self, y: Tensor | None) -> None:
         """Raise unless a batch's targets suit the task."""
@@ -85,13 +93,11 @@ class Task:
             "squared error, pass task='regression'"
         )
 
-    def _targets(self, output: Tensor, y: Any) -> Any:
+    def _targets(self, output: Tensor, y: Tensor) -> Tensor:
         """Return targets as every loss gets them: int64 labels, or else shaped like the outputs."""
-        if y is None:
-            return None
         if self._are_labels(y):
             return y.reshape(len(y)).long()
-        if self.converts and y.numel() == output.numel():
+        if self.converts and y.numel() == output.numel() and not _is_transposed(y, output):
             y = y.reshape(output.shape)
             if not (y.is_floating_point() or y.is_complex()):
                 return y.to(widened(output.dtype).to_real())
@@ -99,7 +105,7 @@ class Task:
 
     def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
         """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
-        y = self._targets(output, y)
+        y = None if y is None else self._targets(output, y)
         if self.custom is not None:
             if y is not None and y.is_floating_point():
                 output = output.to(widened(output.dtype))
@@ -109,11 +115,18 @@ class Task:
             return loss
         output = output.to(widened(output.dtype))
         if not self.has_accuracy:
-            error = output - _alike(y, output)
+            if y.shape != output.shape:
+                raise ShapeError(
+                    f"each sample has outputs of shape {tuple(output.shape[1:])} and targets of "
+                    f"{tuple(y.shape[1:])}, and the task is regression; make them match, or pass a "
+                    "loss or task='classification'"
+                )
+            error = output - y
             return (error.abs() if error.is_complex() else error).square().mean()
         if self.width == 1:
             targets = y * (1 - smoothing) + smoothing / 2
-            return functional.binary_cross_entropy_with_logits(output.real, targets.to(output.real))
+            logits = output.real if self.are_logits else output.real.logit(1e-7)
+            return functional.binary_cross_entropy_with_logits(logits, targets.to(logits))
         labels = y if y.ndim == 1 else y.argmax(1)
         return functional.cross_entropy(output.real, labels, label_smoothing=smoothing)
 
@@ -122,13 +135,14 @@ class Task:
         if not self.has_accuracy:
             return output.new_zeros((), dtype=torch.int64)
         if self.width == 1:
-            return ((output.reshape(len(y)) > 0) == y.reshape(len(y))).sum()
+            guesses = output.reshape(len(y)) > (0 if self.are_logits else 0.5)
+            return (guesses == y.reshape(len(y))).sum()
         if not self._are_labels(y):
             return (output.argmax(1) == y.reshape(output.shape).to(output).argmax(1)).sum()
         correct, labelled = output.argmax(1) == y.reshape(len(y)), self._labelled(y)
         return (correct if labelled is None else correct & labelled.reshape(len(y))).sum()
 
-    def n_ignored(self, y: Any) -> Tensor | int:
+    def n_ignored(self, y: Tensor | None) -> Tensor | int:
         """Return how many samples have the label that the loss ignores."""
         labelled = self._labelled(y)
         return 0 if labelled is None else (~labelled).sum()
@@ -139,14 +153,10 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def _alike(y: Tensor, output: Tensor) -> Tensor:
-    if y.shape != output.shape:
-        raise ShapeError(
-            f"each sample has outputs of shape {tuple(output.shape[1:])} and targets of "
-            f"{tuple(y.shape[1:])}, and the task is regression; make them match, or pass a loss "
-            "or task='classification'"
-        )
-    return y
+def _is_transposed(y: Tensor, output: Tensor) -> bool:
+    """Return whether two tensors have the same axes in another order, which a reshape scrambles."""
+    ours, theirs = ([size for size in it.shape if size != 1] for it in (y, output))
+    return ours != theirs and sorted(ours) == sorted(theirs)
 
 
 def _problem_with_labels(y: Tensor, n_classes: int) -> ValueError | None:
@@ -160,57 +170,55 @@ def _problem_with_labels(y: Tensor, n_classes: int) -> ValueError | None:
     )
 
 
-_OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
-_OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
-_OF_VALUES = (
-    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
-    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
-)
-
-
 def infer_task(
-    model: nn.Module, source: Source, loss: Loss | None, task: TaskName | None = None
+    model: nn.Module,
+    source: Source,
+    loss: Loss | None,
+    name: TaskName | None = None,
+    held_out: Source | None = None,
+    world: World = ALONE,
 ) -> Task:
-    """Return the task that is given, or else the model's, or else the one that the targets show.
+    """Return the task that is named, or else the model's, or else the one that the targets show.
 
-    Targets in memory are checked now. ``Source.batches`` checks the others as they come.
+    Targets in memory, and those of ``held_out``, are checked now. ``Source.batches`` checks the
+    others as they come.
     """
-    if task is not None and task not in get_args(TaskName):
-        raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
+    if name is not None and name not in get_args(TaskName):
+        raise ValueError(f"task must be one of {get_args(TaskName)}, got {name!r}")
     output, y = _first_outputs(model, source)
-    shape, suggested = tuple(output.shape[1:]), hints_of(unwrapped(model)).suggested_loss
-    if loss is None and task is None and suggested is not None:
-        return Task(None, shape, suggested, converts=False)
-    found = Task(task, shape, loss)
-    if y is None:
-        found = found if loss else replace(found, name="regression")  # Which needs targets.
-    elif task is None:
-        settled: Any = provenance_of(model).task
-        name = _with_own_loss(found, source, y, settled) if loss else settled
-        found = replace(found, name=name if loss else name or _shown(found, source, y))
-    if found.has_accuracy and found.width > 1 and len(shape) > 1:
-        raise ShapeError(f"to classify, a sample needs a row of outputs, got the shape {shape}")
-    if isinstance(source, Tensors):
-        found.check(source.all[1])
-    _check(found, output, y)
+    task = Task(name, tuple(output.shape[1:]), loss, are_logits=_gives_logits(model, loss))
+    suggested = hints_of(unwrapped(model)).suggested_loss
+    if loss is None and name is None and suggested is not None:
+        task = replace(task, custom=suggested, converts=False)
+    elif y is None:
+        name = name if loss else "regression"  # Which needs targets.
+    elif name is None:
+        settled = provenance_of(model).task
+        name = (
+            _with_own_loss(task, source, y, settled) if loss else settled or _shown(task, source, y)
+        )
+    if len(names := set(world.gathered(name))) > 1:  # One shard may hold only the counts 0 and 1.
+        name = "regression" if "regression" in names else None
+    task = replace(task, name=name)
+    if task.has_accuracy and task.width > 1 and len(task.shape) > 1:
+        raise ShapeError(
+            f"to classify, a sample needs a row of outputs, got the shape {task.shape}"
+        )
+    _check(task, output, y, source if isinstance(source, Tensors) else None)
     if loss and y is not None and y.numel() == output.numel():
-        found = replace(found, converts=not _needs_targets_as_given(loss, output, y))
-    return found
+        task = replace(task, converts=not _needs_targets_as_given(loss, output, y))
+    if held_out is not None:
+        _check(task, *_first_outputs(model, held_out), held_out)
+    return task
 
 
-def agreed(task: Task, world: World) -> Task:
-    """Return the task of all processes' targets. One shard may hold only the counts 0 and 1."""
-    names = set(world.gathered(task.name))
-    if len(names) == 1:
-        return task
-    return replace(task, name="regression" if "regression" in names else None)
+def _is_among(loss: Loss | None, losses: tuple[object, ...]) -> bool:
+    return any(loss is it or type(loss) is it for it in losses)
 
 
-def check_targets(model: nn.Module, source: Source, task: Task) -> None:
-    """Raise if more data, such as validation data, does not suit the model or its task."""
-    for _, y in source.peek():
-        task.check(y)
-    _check(task, *_first_outputs(model, source))
+def _gives_logits(model: nn.Module, loss: Loss | None) -> bool:
+    ends_in_sigmoid = any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
+    return not (ends_in_sigmoid or _is_among(loss, (nn.BCELoss, functional.binary_cross_entropy)))
 
 
 def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
@@ -222,8 +230,9 @@ def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | N
     return output, y
 
 
-def _check(task: Task, output: Tensor, y: Tensor | None) -> None:
-    task.check(y)
+def _check(task: Task, output: Tensor, y: Tensor | None, whole: Source | None) -> None:
+    for _, targets in whole.peek() if whole else [(output, y)]:
+        task.check(targets)
     if task.custom is None:
         task.loss(output, y)  # It compares the shapes.
 
@@ -245,12 +254,11 @@ def _shown(task: Task, source: Source, y: Tensor) -> TaskName:
     return "classification" if _are_all_classes(task, source) else "regression"
 
 
-def _with_own_loss(task: Task, source: Source, y: Tensor, settled: Any) -> TaskName | None:
+def _with_own_loss(
+    task: Task, source: Source, y: Tensor, settled: TaskName | None
+) -> TaskName | None:
     """A loss may give targets any meaning, so name a task only where it is plain."""
-
-    def is_among(losses: tuple[Any, ...]) -> bool:
-        return any(task.custom is it or type(task.custom) is it for it in losses)
-
+    is_among = partial(_is_among, task.custom)
     is_one_each = y.numel() == len(y)
     if task.width > 1 and is_one_each and len(task.shape) == 1 and is_among(_OF_LABELS[:2]):
         return "classification"

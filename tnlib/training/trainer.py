@@ -1,4 +1,4 @@
-"""``fit``: checks its arguments, and sets up a run."""
+"""``fit``, and the loop that runs its epochs, validates, and keeps the best weights."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from tnlib.checkpoint import fill, model_state, save_run
@@ -17,35 +17,42 @@ from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
 from tnlib.modules import device_of, in_training, unwrapped
 from tnlib.sizes import positive
-from tnlib.training import resuming
-from tnlib.training.data import Loader, Source, as_source, hold_out
-from tnlib.training.distributed import World, current_world, shares
+from tnlib.training import resuming, rng
+from tnlib.training.batches import Inputs
+from tnlib.training.data import DataLike, Source, as_source, hold_out
+from tnlib.training.distributed import current_world, shares
 from tnlib.training.evaluation import Evaluation, Tally, measure
 from tnlib.training.hints import hints_of
 from tnlib.training.history import History
-from tnlib.training.leakage import Sketcher, is_seen, record
-from tnlib.training.optimization import Schedule, default_batch_size, make_optimizer
+from tnlib.training.leakage import Sketcher, record, warn_if_seen
+from tnlib.training.optimization import (
+    OptimizerLike,
+    Schedule,
+    SchedulerLike,
+    default_batch_size,
+    make_optimizer,
+)
 from tnlib.training.step import Stepper
-from tnlib.training.tasks import Loss, TaskName, agreed, check_targets, infer_task
+from tnlib.training.tasks import Loss, TaskName, infer_task
 
-HELD_OUT = 0.1
+_HELD_OUT = 0.1
 
 
 def fit(
     model: nn.Module,
-    data: Any,
+    data: DataLike,
     *,
     epochs: int = 10,
     batch_size: int | None = None,
     lr: float | None = None,
     task: TaskName | None = None,
     loss: Loss | None = None,
-    optimizer: Any = None,
-    scheduler: Any = None,
+    optimizer: OptimizerLike | None = None,
+    scheduler: SchedulerLike | None = None,
     max_grad_norm: float | None = None,
-    validation: Any = None,
+    validation: DataLike | float | None = None,
     patience: int | None = None,
-    augment: Callable[[Any], Any] | None = None,
+    augment: Callable[..., Inputs] | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
     seed: int | None = None,
@@ -92,7 +99,7 @@ def fit(
     """
     positive("epochs", epochs)
     if patience is not None and positive("patience", patience) and validation is None:
-        validation = HELD_OUT
+        validation = _HELD_OUT
     if max_grad_norm is None:
         max_grad_norm = 1.0 if optimizer is None else math.inf
     if not max_grad_norm > 0:
@@ -104,75 +111,66 @@ def fit(
     if device is not None:
         model.to(usable(device))
     whole = as_source(data, model, batch_size)
-    source, held_out, batch_size = training_data(model, whole, validation, batch_size)
-    settled = agreed(infer_task(model, whole, loss, task), world)
-    if held_out is not None:
-        check_targets(model, held_out, settled)  # Fails now, and not after an epoch.
+    batch_size = whole.batch_size_for(batch_size)
+    source, held_out = hold_out(whole, validation, batch_size)
+    if batch_size is None:
+        batch_size = default_batch_size(model, source.n_samples)
+    settled = infer_task(model, whole, loss, task, held_out, world)
     optimizer = make_optimizer(model, optimizer, lr)
-    n_steps = max(world.gathered(source.n_batches(batch_size)))
+    n_steps = max(world.gathered(source.n_batches(positive("batch_size", batch_size))))
     schedule = Schedule(scheduler, optimizer, epochs * n_steps)
-    given: resuming.Settings = {} if seed is None else {"seed": seed}
+    settings: resuming.Settings = {} if seed is None else {"seed": seed}
     if checkpoint is not None:
-        given |= {"epochs": epochs, "batch size": batch_size, "task": settled.name}
-        given |= {"patience": patience, "max_grad_norm": max_grad_norm}
-        given |= resuming.described({"loss": loss, "augment": augment, "scheduler": schedule.given})
-        given |= resuming.of_weights(model, optimizer, schedule.scheduler)
-        given |= resuming.of_data(source, held_out, world)
-    if checkpoint is not None and saved is not None:
-        world.from_main(lambda: resuming.check_same_run(checkpoint, saved, model, given))
-        fill(checkpoint, model, saved.weights, saved.header)
+        settings |= {"epochs": epochs, "batch size": batch_size, "task": settled.name}
+        settings |= {"patience": patience, "max_grad_norm": max_grad_norm}
+        settings |= {"loss": loss, "augment": augment}
+        settings["scheduler"] = scheduler if isinstance(scheduler, str) else schedule.scheduler
+        settings = resuming.of_recipe(model, optimizer, settings)
+        settings |= resuming.of_data(source, held_out, world, resume)
+    if saved is not None:
+        world.from_main(lambda: saved.check_same_run(model, settings))
+        fill(saved.path, model, saved.weights, saved.header)
     elif (hints := hints_of(unwrapped(model))).adapt_to is not None:
         hints.adapt_to(source.sample(hints.n_samples_to_adapt)[0])
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
     stepper = Stepper(model, settled, optimizer, max_grad_norm, world)
-    run = Run(model, source, held_out, batch_size, stepper, schedule, augment, world, seed, n_steps)
-    if saved is not None:
-        run.restore(saved.state)
-    run.train(
-        epochs, patience, progress, lambda: run.save(checkpoint, given) if checkpoint else None
+    trainer = Trainer(
+        stepper, schedule, source, held_out, augment, batch_size, n_steps, seed, settings
     )
-    return run.history
-
-
-def training_data(
-    model: nn.Module, data: Any, validation: Any, batch_size: int | None
-) -> tuple[Source, Source | None, int]:
-    """Return the training samples, the validation samples, and the batch size."""
-    source = as_source(data, model, batch_size)
-    if isinstance(source, Loader):
-        if batch_size not in (None, source.loader.batch_size or batch_size):
-            raise ValueError("a DataLoader has its own batch size; leave batch_size out")
-        batch_size = source.loader.batch_size
-    source, held_out = hold_out(source, validation, batch_size)
-    if batch_size is None:
-        batch_size = default_batch_size(model, source.n_samples)
-    return source, held_out, positive("batch_size", batch_size)
+    if saved is not None:
+        trainer.restore(saved.state)
+    trainer.train(epochs, patience, progress, checkpoint)
+    return trainer.history
 
 
 @dataclass
-class Run:
+class Trainer:
     """The state of one call of ``fit``, from epoch to epoch."""
 
-    model: nn.Module
-    source: Source
-    held_out: Source | None
-    batch_size: int
     stepper: Stepper
     schedule: Schedule
-    augment: Callable[[Any], Any] | None
-    world: World
-    seed: int
+    source: Source
+    held_out: Source | None
+    augment: Callable[..., Inputs] | None
+    batch_size: int
     n_steps: int  # In an epoch.
+    seed: int
+    settings: resuming.Settings
     history: History = field(default_factory=History)
-    best: tuple[tuple[float, float], dict[str, Any]] | None = None
+    best: tuple[tuple[float, float], dict[str, Tensor]] | None = None  # A score and its weights.
     sketcher: Sketcher | None = field(default_factory=Sketcher)  # Until all samples have come once.
     is_seen: bool = False  # Whether the model has been trained on the validation data.
 
+    def __post_init__(self) -> None:
+        stepper = self.stepper
+        self.model, self.task, self.world = stepper.model, stepper.task, stepper.world
+
     def train(
-        self, epochs: int, patience: int | None, progress: bool, save: Callable[[], Any]
+        self, epochs: int, patience: int | None, progress: bool, checkpoint: PathLike | None
     ) -> None:
+        """Run the epochs that are left, and write the checkpoint after each."""
         history = self.history
         bar = tqdm(
             total=epochs * self.n_steps,
@@ -181,73 +179,66 @@ class Run:
             mininterval=0.25,
             disable=not (progress and self.world.is_main),
         )
-
-        def is_finished() -> bool:
-            return len(history) == epochs or history.stopped_early
-
         with bar, in_training(self.model), torch.enable_grad():
-            if is_finished():
-                self._finish()
-            while not is_finished():
+            while not self._finish(epochs):
                 bar.set_description(f"epoch {len(history) + 1}/{epochs}", refresh=False)
                 started = time.perf_counter()
-                self._record(self._epoch(bar))
+                self._validate(self._epoch(bar))
                 history.seconds.append(time.perf_counter() - started)
                 if patience is not None and len(history) < epochs:
                     history.stopped_early = len(history) - 1 - (history.best_epoch or 0) >= patience
                 bar.set_postfix_str(history.latest(), refresh=False)
-                if (
-                    is_finished()
-                ):  # Before saving, so that the file holds the model that is returned.
-                    self._finish()
-                save()
+                if checkpoint is not None:
+                    self._finish(epochs)  # So that the last file holds the model that is returned.
+                    self._save(checkpoint)
 
-    def _finish(self) -> None:
+    def _finish(self, epochs: int) -> bool:
+        """Return whether the run is over, and if so, go back to the best weights."""
+        if len(self.history) < epochs and not self.history.stopped_early:
+            return False
         self.model.zero_grad()
         if self.best is not None:
             self.model.load_state_dict(in_own_names(self.model, model_state(self.best[1])))
         torch.clear_autocast_cache()
+        return True
 
-    def _epoch(self, bar: Any) -> Evaluation:
-        task, world, n_before = self.stepper.task, self.world, self.stepper.n_steps
-        tally, sketcher = Tally(task, device_of(self.model)), self.sketcher
+    def _epoch(self, bar: tqdm) -> Evaluation:
+        model, task, world, stepper = self.model, self.task, self.world, self.stepper
+        tally, sketcher, n_before = Tally(task), self.sketcher, stepper.n_steps
         seed = (self.seed * 1_000_003 + len(self.history)) % 2**62
         try:
             for share in shares(self.source, world, self.batch_size, task.check, seed):
                 if sketcher is not None and share.count:
                     sketcher.add(share.x)
-                self.rate = float(self.stepper.optimizer.param_groups[0]["lr"])
+                rate = float(stepper.optimizer.param_groups[0]["lr"])
                 if self.augment is not None:
                     share = share._replace(x=self.augment(share.x))
-                tally.add(*self.stepper(share), share.y, share.count)
+                tally.add(*stepper(share), share.y, share.count, share.count)
                 self.schedule.after_step()
                 bar.update()
         except BaseException:  # The model stays usable after Ctrl-C, and has learnt something.
-            if sketcher is not None and self.stepper.n_steps > n_before:
-                record(self.model, task, self.source, [sketcher.sketch()])
+            if sketcher is not None and stepper.n_steps > n_before:
+                record(model, task, self.source, [sketcher.sketch()])
             raise
         if sketcher is not None:
-            record(self.model, task, self.source, world.gathered(sketcher.sketch()))
-            self.sketcher, self.is_seen = None, is_seen(self.model, self.held_out, world)
-        self.stepper.check(share.x)
+            record(model, task, self.source, world.gathered(sketcher.sketch()))
+            self.sketcher, self.is_seen = None, warn_if_seen(model, self.held_out, world)
+        stepper.check(share.x)
+        self.history.lr.append(rate)
         return tally.result(world)
 
-    def _record(self, trained: Evaluation) -> None:
-        history, task = self.history, self.stepper.task
-        result = (
-            None if self.held_out is None else measure(self.model, self.held_out, task, self.world)
-        )
-        history.add(trained, result, self.is_seen)
-        history.lr.append(self.rate)
-        is_finite = result is not None and math.isfinite(result.loss)
-        if result and is_finite and (self.best is None or result.score > self.best[0]):
+    def _validate(self, trained: Evaluation) -> None:
+        held_out = self.held_out
+        result = measure(self.model, held_out, self.task, self.world) if held_out else None
+        self.history.add(trained, result, self.is_seen)
+        if result and math.isfinite(result.loss) and (not self.best or result.score > self.best[0]):
             self.best = (result.score, copy.deepcopy(self.model.state_dict()))
-            history.best_epoch = len(history) - 1
+            self.history.best_epoch = len(self.history) - 1
         self.schedule.after_epoch((result or trained).loss)
 
-    def save(self, path: PathLike, settings: resuming.Settings) -> None:
-        scheduler = self.schedule.scheduler
-        generators = resuming.random_state(device_of(self.model), self.source.generators)
+    def _save(self, path: PathLike) -> None:
+        scheduler, settings = self.schedule.scheduler, self.settings
+        generators = rng.snapshot(device_of(self.model), self.source.generators)
         state = {
             "shape": {name: settings[name] for name in ("epochs", "batch size", "samples")},
             "settings": settings,
@@ -261,17 +252,14 @@ class Run:
         self.world.from_main(lambda: save_run(self.model, path, state))
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.seed = state["seed"]
+        self.seed, self.best = state["seed"], state["best"]
         self.history = History(**state["history"])
-        self.best = state["best"]
-        optimizer = self.stepper.optimizer
-        for saved, own in zip(
-            state["optimizer"]["param_groups"], optimizer.param_groups, strict=False
-        ):
+        optimizer, groups = self.stepper.optimizer, state["optimizer"]["param_groups"]
+        for saved, own in zip(groups, optimizer.param_groups, strict=False):
             saved.update({name: own[name] for name in resuming.BY_DEVICE if name in own})
         optimizer.load_state_dict(state["optimizer"])
         self.stepper.n_steps = len(self.history) * self.n_steps
         if self.schedule.scheduler is not None:
             self.schedule.scheduler.load_state_dict(state["scheduler"])
         generators = state["random"][self.world.rank % len(state["random"])]
-        resuming.restore_random_state(generators, device_of(self.model), self.source.generators)
+        rng.restore(generators, device_of(self.model), self.source.generators)
