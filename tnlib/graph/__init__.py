@@ -1,6 +1,6 @@
 """Nodes, edges and networks, and the operations on them."""
 
-from tnlib.graph.axes import Axis
+from tnlib.graph.axes import AbstractNode, Axis
 from tnlib.graph.contraction import (
     contract,
     contract_between,
@@ -23,7 +23,7 @@ from tnlib.graph.in_place import (
 )
 from tnlib.graph.initializers import copy, empty, ones, rand, randn, zeros
 from tnlib.graph.network import TensorNetwork
-from tnlib.graph.node import AbstractNode, Node, ParamNode
+from tnlib.graph.node import Node, ParamNode, StackNode
 from tnlib.graph.operations import (
     add,
     conj,
@@ -37,7 +37,7 @@ from tnlib.graph.operations import (
     sub,
 )
 from tnlib.graph.splits import qr, rq, split, svd, svdr
-from tnlib.graph.stacking import StackNode, stack, stacked_einsum, unbind
+from tnlib.graph.stacking import stack, stacked_einsum, unbind
 
 __all__ = [
     "AbstractNode",

@@ -1,11 +1,16 @@
-"""Axes and their names."""
+"""Axes, their names, and the ports that give them an identity.
 
+A result borrows the ports of its operands. Two axes are joined if their ports are partners,
+whichever nodes hold them now, so nodes need no pointers to each other.
+"""
+
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
-from tnlib.compiler.ir import BatchDim
+from tnlib.compiler.ir import BatchDim, DynamicDim
 from tnlib.errors import TraceError
 
 if TYPE_CHECKING:
@@ -15,8 +20,70 @@ DEFAULT = "axis"
 STACK = "stack"
 
 
+class AbstractNode:
+    """The base of all nodes. By it, the layers below ``Node`` recognize one."""
+
+
+def is_node(thing: object) -> "TypeGuard[Node]":
+    return isinstance(thing, AbstractNode)
+
+
+def check_nodes(*nodes: object) -> None:
+    for node in nodes:
+        if not isinstance(node, AbstractNode):
+            raise TypeError(f"expected a Node, got {type(node).__name__}")
+
+
+class Port:
+    """One end of an edge.
+
+    Attributes:
+        partner: The other end of its bond, if it has one.
+        is_first: Whether its node is the edge's ``node1``.
+        members: For an axis of a stack, the port and size of that axis on each member.
+    """
+
+    __slots__ = ("_owner", "is_first", "members", "partner")
+
+    def __init__(self, members: tuple[tuple["Port", int], ...] = ()) -> None:
+        self.partner: Port | None = None
+        self.is_first = True
+        self.members = members
+        self._owner: weakref.ref[Node] | None = None
+
+    @property
+    def owner(self) -> "Node | None":
+        """The node that made this port. Held weakly, so that copying a chain never recurses."""
+        return self._owner() if self._owner else None
+
+    @owner.setter
+    def owner(self, node: "Node") -> None:
+        self._owner = weakref.ref(node)
+
+    def __getstate__(self) -> object:
+        state = {"partner": self.partner, "is_first": self.is_first, "members": self.members}
+        return None, {**state, "_owner": None}
+
+    def join(self, other: "Port") -> None:
+        self.partner, other.partner = other, self
+        self.is_first, other.is_first = True, False
+
+    def release(self) -> None:
+        """Leave both ends dangling."""
+        for port in (self.partner, self):
+            if port is not None:
+                port.partner, port.is_first = None, True
+
+    def members_meet(self, other: "Port") -> bool:
+        """Return whether both are axes of stacks, whose members are joined pair by pair."""
+        pairs = zip(self.members, other.members, strict=True)
+        return 0 < len(self.members) == len(other.members) and all(
+            mine.partner is theirs for (mine, _), (theirs, _) in pairs
+        )
+
+
 class Axis:
-    """A position on a node's tensor. Assign to ``name`` to rename it."""
+    """Position ``num`` on the tensor of ``node``."""
 
     __slots__ = ("node", "num")
 
@@ -25,23 +92,25 @@ class Axis:
 
     @property
     def name(self) -> str:
-        return numbered(self.node._stems)[self.num]
+        """Its name. Assigning renames the axis, and decides whether it is a batch axis."""
+        return numbered(self.node._base_names)[self.num]
 
     @name.setter
     def name(self, name: str) -> None:
-        (name,) = checked_stems([name], 1)
+        (name,) = checked_names([name], 1)
         if self.name == STACK:
             raise ValueError("the axis of a stack cannot be renamed")
         if is_batch(name) and not self.node[self.num].is_dangling():
             raise ValueError(f"{name!r} makes a batch axis, so disconnect {self.name!r} first")
         if not is_batch(name) and isinstance(self.node.size(self.num), BatchDim):
             raise TraceError(f"a traced batch has any size, so it cannot become the axis {name!r}")
-        stems = self.node._stems
-        self.node._stems = (*stems[: self.num], name, *stems[self.num + 1 :])
+        names = self.node._base_names
+        self.node._base_names = (*names[: self.num], name, *names[self.num + 1 :])
         if not self.node.is_resultant():
             self.node.network._changed()
 
     def is_batch(self) -> bool:
+        """Return whether operations align this axis by name, and its size is free."""
         return is_batch(self.name)
 
     def __eq__(self, other: object) -> bool:
@@ -55,6 +124,12 @@ class Axis:
 
 
 AxisLike = int | str | Axis
+Axes = AxisLike | Sequence[AxisLike] | None
+
+
+def sizes_differ(a: int, b: int) -> bool:
+    """Return whether two sizes are known to differ."""
+    return a != b and not isinstance(a, DynamicDim) and not isinstance(b, DynamicDim)
 
 
 def is_batch(name: str) -> bool:
@@ -70,7 +145,7 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
-def checked_stems(names: Sequence[str] | None, rank: int) -> tuple[str, ...]:
+def checked_names(names: Sequence[str] | None, rank: int) -> tuple[str, ...]:
     """Return the names that a user gave to the axes, or the defaults."""
     if names is None:
         return (DEFAULT,) * rank
@@ -82,14 +157,14 @@ def checked_stems(names: Sequence[str] | None, rank: int) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1024)
-def numbered(stems: tuple[str, ...]) -> tuple[str, ...]:
+def numbered(bases: tuple[str, ...]) -> tuple[str, ...]:
     """Give repeated names the suffixes ``_0``, ``_1`` and so on, skipping those in use."""
-    counts, following = Counter(stems), Counter[str]()
+    counts, following = Counter(bases), Counter[str]()
     names = []
-    for stem in stems:
-        name = stem
-        while name in counts and (name != stem or counts[stem] > 1 or stem == DEFAULT):
-            name = f"{stem}_{following[stem]}"
-            following[stem] += 1
+    for base in bases:
+        name = base
+        while name in counts and (name != base or counts[base] > 1 or base == DEFAULT):
+            name = f"{base}_{following[base]}"
+            following[base] += 1
         names.append(name)
     return tuple(names)

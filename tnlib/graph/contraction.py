@@ -1,22 +1,20 @@
 """Contractions of nodes. They leave their operands alone."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tnlib.compiler import ops
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import is_batch, numbered
-from tnlib.graph.edge import Edge, sizes_differ
-from tnlib.graph.node import Node
+from tnlib.graph.axes import check_nodes, is_batch, numbered, sizes_differ
 from tnlib.graph.recorder import apply
 
-
-def check_nodes(*nodes: Any) -> None:
-    for node in nodes:
-        if not isinstance(node, Node):
-            raise TypeError(f"expected a Node, got {type(node).__name__}")
+if TYPE_CHECKING:
+    from tnlib.graph.edge import Edge
+    from tnlib.graph.node import Node
 
 
 class _Pattern(NamedTuple):
@@ -48,9 +46,9 @@ def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
                 f"but {nodes[j].name}[{nodes[j].axes_names[other]}] has size {other_size}"
             )
     (value,) = apply(pattern.op, operands)
-    stems = [nodes[i]._stems[axis] for i, axis in pattern.origins]
+    names = [nodes[i]._base_names[axis] for i, axis in pattern.origins]
     ports = [nodes[i]._ports[axis] for i, axis in pattern.origins]
-    return Node._result(name, nodes[0], value, stems, ports)
+    return nodes[0]._result(name, value, names, ports)
 
 
 def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
@@ -77,7 +75,9 @@ def _between(
 
 
 def _over(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]], name: str) -> Node:
-    return _contracted(name, (node1, node2), _between(node1._stems, node2._stems, tuple(pairs)))
+    return _contracted(
+        name, (node1, node2), _between(node1._base_names, node2._base_names, tuple(pairs))
+    )
 
 
 def _over_bonds(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]]) -> Node:
@@ -159,7 +159,7 @@ def einsum(string: str, *nodes: Node) -> Node:
     places = defaultdict(list)
     for node, term in zip(nodes, terms, strict=True):
         for axis, letter in enumerate(term):
-            places[letter].append((node._ports[axis], node._stems[axis]))
+            places[letter].append((node._ports[axis], node._base_names[axis]))
     for letter, axes in places.items():
         if letter in output:
             if len(axes) > 1 and not all(is_batch(name) for _, name in axes):

@@ -1,14 +1,12 @@
 """Edges: handles on the axes of nodes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from tnlib import graph
-from tnlib.compiler.ir import DynamicDim
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import Axis, is_batch
-from tnlib.graph.ports import Port
+from tnlib.graph import contraction, in_place, splits
+from tnlib.graph.axes import Axis, Port, is_batch, sizes_differ
 from tnlib.graph.recorder import recorder, refuse_while_recording
 
 if TYPE_CHECKING:
@@ -19,20 +17,21 @@ class Edge:
     """An axis of a node, or the bond between two axes. ``node[axis]`` returns one.
 
     The edges of a result are those of its operands, so ``node1`` and ``node2`` are the nodes that
-    the result was made from. Both ends of a bond compare equal.
+    the result was made from. Both ends of a bond compare equal. The methods ``contract``, ``svd``,
+    ``svdr``, ``qr`` and ``rq``, with and without an underscore, are the functions of those names.
     """
 
-    __slots__ = ("_holder", "_port")
+    __slots__ = ("_node", "_port")
 
-    def __init__(self, holder: "Node", port: Port) -> None:
-        self._holder, self._port = holder, port
+    def __init__(self, node: "Node", port: Port) -> None:
+        self._node, self._port = node, port
 
     def _ends(self) -> list[Port]:
         port, partner = self._port, self._port.partner
         return [port] if partner is None else [port, partner] if port.is_first else [partner, port]
 
     def _node_at(self, port: Port) -> "Node":
-        return port.owner or self._holder
+        return port.owner or self._node
 
     def _axis_at(self, port: Port) -> Axis:
         node = self._node_at(port)
@@ -40,46 +39,57 @@ class Edge:
 
     @property
     def node1(self) -> "Node":
+        """The node at its first end."""
         return self._node_at(self._ends()[0])
 
     @property
     def node2(self) -> "Node | None":
+        """The node at its second end, or None if it dangles."""
         return None if self.is_dangling() else self._ends()[1].owner
 
     @property
     def nodes(self) -> "list[Node | None]":
+        """``[node1, node2]``."""
         return [self.node1, self.node2]
 
     @property
     def axis1(self) -> Axis:
+        """Its axis on ``node1``."""
         return self._axis_at(self._ends()[0])
 
     @property
     def axis2(self) -> Axis | None:
+        """Its axis on ``node2``, or None if it dangles."""
         return None if self.node2 is None else self._axis_at(self._ends()[1])
 
     @property
     def axes(self) -> list[Axis | None]:
+        """``[axis1, axis2]``."""
         return [self.axis1, self.axis2]
 
     @property
     def name(self) -> str:
+        """Both ends, as in ``a[right] <-> b[left]``."""
         known = [port for port in self._ends() if port.owner or port is self._port]
         ends = [f"{self._node_at(port).name}[{self._axis_at(port).name}]" for port in known]
         return " <-> ".join([*ends, "None"][:2])
 
     def size(self) -> int:
+        """Return the size of its axis."""
         node = self._node_at(self._port)
         return node._sizes()[node._ports.index(self._port)]
 
     def is_dangling(self) -> bool:
+        """Return whether it is joined to nothing."""
         return self._port.partner is None
 
     def is_batch(self) -> bool:
+        """Return whether its axis is a batch axis."""
         node = self._node_at(self._port)
-        return is_batch(node._stems[node._ports.index(self._port)])
+        return is_batch(node._base_names[node._ports.index(self._port)])
 
     def is_attached_to(self, node: "Node") -> bool:
+        """Return whether ``node`` has one of its ends."""
         return any(port in node._ports for port in self._ends())
 
     def __eq__(self, other: object) -> bool:
@@ -93,7 +103,7 @@ class Edge:
 
     def copy(self) -> "Edge":
         """Return another handle on the same axes. It compares equal to this one."""
-        return Edge(self._holder, self._port)
+        return Edge(self._node, self._port)
 
     def connect(self, other: "Edge") -> "Edge":
         """Join two dangling edges; the same as ``self ^ other``."""
@@ -116,59 +126,20 @@ class Edge:
         if size < 1:
             raise ValueError(f"size must be at least 1, got {size}")
         resized: dict[Node, torch.Tensor] = {}
-        for port in self._ends():
-            node, axis = self._node_at(port), self._axis_at(port).num
+        for end in map(self._axis_at, self._ends()):
+            node, axis = end.node, end.num
             old = resized.get(node, node.tensor)
             if old is not None:
                 widths = [0, 0] * (node.rank - 1 - axis) + [0, size - old.shape[axis]]
                 resized[node] = torch.nn.functional.pad(old.detach(), widths)
-        for port in self._ends():
-            node, axis = self._node_at(port), self._axis_at(port).num
             node._shape = (*node._shape[:axis], size, *node._shape[axis + 1 :])
             node.network._changed()
         for node, tensor in resized.items():
             node._assign(tensor)
 
-    def contract(self) -> "Node":
-        """Contract the two nodes over this bond alone."""
-        return graph.contract(self)
-
-    def contract_(self) -> "Node":
-        """Like ``contract``, but the result takes the place of the two nodes."""
-        return graph.contract_(self)
-
-    def svd(self, *args: Any, **options: Any) -> tuple["Node", "Node"]:
-        """See ``tnlib.svd``."""
-        return graph.svd(self, *args, **options)
-
-    def svd_(self, *args: Any, **options: Any) -> tuple["Node", "Node"]:
-        """See ``tnlib.svd_``."""
-        return graph.svd_(self, *args, **options)
-
-    def svdr(self, *args: Any, **options: Any) -> tuple["Node", "Node"]:
-        """See ``tnlib.svdr``."""
-        return graph.svdr(self, *args, **options)
-
-    def svdr_(self, *args: Any, **options: Any) -> tuple["Node", "Node"]:
-        """See ``tnlib.svdr_``."""
-        return graph.svdr_(self, *args, **options)
-
-    def qr(self) -> tuple["Node", "Node"]:
-        return graph.qr(self)
-
-    def qr_(self) -> tuple["Node", "Node"]:
-        return graph.qr_(self)
-
-    def rq(self) -> tuple["Node", "Node"]:
-        return graph.rq(self)
-
-    def rq_(self) -> tuple["Node", "Node"]:
-        return graph.rq_(self)
-
-
-def sizes_differ(a: int, b: int) -> bool:
-    """Return whether two sizes are known to differ."""
-    return a != b and not isinstance(a, DynamicDim) and not isinstance(b, DynamicDim)
+    contract, contract_ = contraction.contract, in_place.contract_
+    svd, svdr, qr, rq = splits.svd, splits.svdr, splits.qr, splits.rq
+    svd_, svdr_, qr_, rq_ = in_place.svd_, in_place.svdr_, in_place.qr_, in_place.rq_
 
 
 def connect(edge1: Edge, edge2: Edge) -> Edge:
@@ -206,6 +177,6 @@ def disconnect(edge: Edge) -> tuple[Edge, Edge]:
     if active := recorder():
         active.remember(first, second)
     else:
-        edge._holder.network._changed()
+        edge._node.network._changed()
     first.release()
     return Edge(edge._node_at(first), first), Edge(edge._node_at(second), second)

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from tnlib.compiler import ops
 from tnlib.compiler.passes.strategies import BATCH_LABEL
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import is_batch
+from tnlib.graph.axes import Port, is_batch
 from tnlib.graph.edge import Edge
 from tnlib.graph.node import Node
-from tnlib.graph.ports import Port
 from tnlib.graph.recorder import Value, apply
 
 
@@ -32,8 +31,8 @@ class Block:
         ports = {port for node in self.nodes for port in node._ports}
         labels: dict[Port | None, int] = {}
         for node in self.nodes:
-            for port, stem in zip(node._ports, node._stems, strict=True):
-                if is_batch(stem):
+            for port, name in zip(node._ports, node._base_names, strict=True):
+                if is_batch(name):
                     labels[port] = BATCH_LABEL
                 elif port.partner in ports:
                     labels[port] = labels[port.partner] if port.partner in labels else next(fresh)
@@ -41,9 +40,8 @@ class Block:
                     labels[port] = next(fresh)
                     dangling.append(labels[port])
             inputs.append(tuple(labels[port] for port in node._ports))
-        output = (
-            dangling if self.edges is None else [labels.get(edge._port, -2) for edge in self.edges]
-        )
+        edges = self.edges
+        output = dangling if edges is None else [labels.get(edge._port, -2) for edge in edges]
         if sorted(output) != sorted(dangling):
             raise ValueError(f"the edges must be the open edges of {self.nodes}, got {self.edges}")
         positions = tuple(operands.setdefault(node, len(operands)) for node in self.nodes)
@@ -52,11 +50,8 @@ class Block:
     def numel(self) -> int:
         """Return the number of entries, without the batch."""
         block = self._lowered({})
-        sizes = {
-            k: n
-            for node, own in zip(self.nodes, block.inputs, strict=True)
-            for k, n in zip(own, node._sizes(), strict=True)
-        }
+        shapes = [size for node in self.nodes for size in node._sizes()]
+        sizes = dict(zip(chain(*block.inputs), shapes, strict=True))
         return math.prod(sizes[label] for label in block.output)
 
 
@@ -85,13 +80,14 @@ class Factorized:
 
     @property
     def n_columns(self) -> int:
+        """The length of a row."""
         return sum(block.numel() for block in self.blocks) // (self.n_rows or 1)
 
-    def _result(self, value: Value, stems: tuple[str, str]) -> Node:
-        return Node._result("factorized", self.blocks[0].nodes[0], value, stems, (Port(), Port()))
+    def _result(self, value: Value, names: tuple[str, str]) -> Node:
+        return self.blocks[0].nodes[0]._result("factorized", value, names, (Port(), Port()))
 
     def to_dense(self) -> Node:
-        """Form the matrix."""
+        """Form the matrix, with the axes ``(output, feature)`` or ``(batch, feature)``."""
         operands: dict[Node, int] = {}
         blocks = tuple(block._lowered(operands) for block in self.blocks)
         (value,) = apply(ops.Densify(self.n_rows, blocks), [node._operand() for node in operands])
@@ -101,7 +97,7 @@ class Factorized:
         """Return this matrix times each sample's features, with the axes ``(batch, output)``."""
         nodes = [node for block in features.blocks for node in block.nodes]
         if self.n_rows is None or any(
-            node.rank != 2 or not is_batch(node._stems[0]) for node in nodes
+            node.rank != 2 or not is_batch(node._base_names[0]) for node in nodes
         ):
             raise ValueError(
                 "@ takes a matrix with n_rows, then features made of (batch, feature) nodes"
@@ -118,7 +114,7 @@ class Factorized:
         weights = tuple(block._lowered(operands) for block in self.blocks)
         op = ops.FactorizedProduct(self.n_rows, weights, blocks)
         (value,) = apply(op, [node._operand() for node in operands])
-        return self._result(value, (nodes[0]._stems[0], "output"))
+        return self._result(value, (nodes[0]._base_names[0], "output"))
 
     def through_layer_norm(self, linear: Callable[["Factorized"], Node]) -> Node:
         """Apply a linear map to the layer norm of these features, without forming them.

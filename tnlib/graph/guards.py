@@ -23,10 +23,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tnlib.graph.axes import Axis
+from tnlib.graph.axes import AbstractNode, Axis, is_node
 from tnlib.graph.edge import Edge
-from tnlib.graph.node import Node
-from tnlib.graph.registry import NodeRegistry
+from tnlib.graph.storage import is_network
 
 CONSTANTS = (
     *(type(None), Number, str, bytes, range, enum.Enum, np.generic, np.dtype),
@@ -37,7 +36,7 @@ _ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdic
 _UNSEEN_MODULES = {"random", "secrets", "time", "datetime", "numpy.random"}
 _UNSEEN_NAMES = {"open", "globals", "getenv", "is_grad_enabled", "is_autocast_enabled"}
 _IMPLICIT = {"__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__bool__", "forward"}
-_GRAPH = {"_nodes", "_data_nodes", "_repeats", "_shards", "_recordings", "_revision"}
+_GRAPH = {"_nodes", "_data_nodes", "_repeats", "_storage", "_recordings", "_revision"}
 _MOST_OBJECTS = 10**6
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -81,14 +80,14 @@ def _length(owner: Any, _: None, value: int) -> bool:
     return len(owner) == value
 
 
-def _nodes(owner: list[Node], ids: tuple[int, ...], value: list[Node]) -> bool:
+def _nodes(owner: list[object], ids: tuple[int, ...], value: list[object]) -> bool:
     if torch.compiler.is_compiling():  # Its own checks on ids are much cheaper than on objects.
         return tuple([id(node) for node in owner]) == ids
     return owner == value  # Nodes are equal only to themselves, and this is the fastest test.
 
 
 def _items(owner: Any, _: None, value: list[Any]) -> bool:
-    items = _contents(owner)
+    items = contents(owner)
     return len(items) == len(value) and (
         all(map(operator.is_, items, value)) or all(map(_same, items, value))
     )
@@ -99,7 +98,7 @@ def _layout(owner: Mapping[str, Any], key: str, value: tuple[Any, ...]) -> bool:
     return isinstance(found, Tensor) and (found.shape, found.dtype, found.device) == value
 
 
-def tied(network: NodeRegistry, path: Sequence[str], other: Sequence[str]) -> bool:
+def tied(network: nn.Module, path: Sequence[str], other: Sequence[str]) -> bool:
     """Test that two paths of attributes lead to one tensor."""
     return follow(network, path) is follow(network, other)
 
@@ -110,7 +109,7 @@ def follow(thing: Any, path: Sequence[str]) -> Any:
     return thing
 
 
-def _contents(container: Any) -> list[Any]:
+def contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -134,7 +133,7 @@ class Search:
         containers: The lists and dicts on the way, with the objects' own dicts of attributes.
     """
 
-    def __init__(self, network: NodeRegistry, method: str, arguments: Sequence[Any]) -> None:
+    def __init__(self, network: nn.Module, method: str, arguments: Sequence[Any]) -> None:
         self._network, self._names = network, {method}
         self._has_user_code = self._reads_any = False
         known = None
@@ -143,7 +142,7 @@ class Search:
             self.containers: list[Any] = []
             self.is_complete = True
             # A guard keeps its object alive, and built-in code reads only a network's graph.
-            kept = [a for a in arguments if self._has_user_code or not isinstance(a, NodeRegistry)]
+            kept = [a for a in arguments if self._has_user_code or not is_network(a)]
             self._visit_all([network, *kept])
         if not self._has_user_code:  # Built-in models hand out nothing else that they read.
             self.guards = [guard for guard in self.guards if guard.test is _nodes]
@@ -160,7 +159,7 @@ class Search:
 
     def _visit(self, thing: Any) -> Iterable[Any]:
         """Watch one object, and return those that it leads to."""
-        if isinstance(thing, Node):
+        if is_node(thing):
             own = [name for name in vars(thing) if name[0] != "_" and self._is_read(name)]
             return [thing.network, *[self._watch(vars(thing), name) for name in own]]
         if isinstance(thing, (*CONSTANTS, Tensor, logging.Logger)):
@@ -194,9 +193,9 @@ class Search:
         return value
 
     def _container(self, container: Any) -> list[Any]:
-        items = _contents(container)
+        items = contents(container)
         if not isinstance(container, tuple | frozenset):
-            are_nodes = type(container) is list and all(isinstance(it, Node) for it in items)
+            are_nodes = type(container) is list and all(is_node(it) for it in items)
             test, key = (_nodes, tuple(map(id, items))) if are_nodes else (_items, None)
             self.guards.append(Guard(test, container, key, items))
             self.containers.append(container)
@@ -231,7 +230,7 @@ class Search:
     def _class(self, kind: type) -> Iterator[Any]:
         for base in kind.__mro__:
             if _package(base) not in _LIBRARIES:
-                implicit = _IMPLICIT - {"forward"} if issubclass(kind, NodeRegistry) else _IMPLICIT
+                implicit = _IMPLICIT - {"forward"} if hasattr(kind, "_replay") else _IMPLICIT
                 for name, value in vars(base).items():
                     is_data = not isinstance(value, FunctionType | property) and name[0] != "_"
                     if name in self._names or name in implicit or (self._reads_any and is_data):
@@ -253,11 +252,10 @@ class Search:
         self.containers.append(own)
         if self._reads_any:
             self.guards.append(Guard(_length, own, None, len(own)))
-        is_network = isinstance(thing, NodeRegistry)
-        if is_network and thing is not self._network:
+        if is_network(thing) and thing is not self._network:
             self._watch(own, "_revision")
         # Setting an attribute on a network forgets its plans; on others it may hide the class's.
-        defaults = () if is_network else [n for n in self._names if _is_default(kind, n)]
+        defaults = () if is_network(thing) else [n for n in self._names if _is_default(kind, n)]
         for name in sorted({*filter(self._is_read, own), *defaults} - _GRAPH):
             yield self._watch(own, name)
         if isinstance(thing, nn.Module):
@@ -343,5 +341,5 @@ def keeping_nodes(containers: Sequence[Any]) -> Iterator[None]:
 
 def _has_nodes(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
-        return any(map(_has_nodes, _contents(value)))
-    return isinstance(value, Node | Edge)
+        return any(map(_has_nodes, contents(value)))
+    return isinstance(value, AbstractNode | Edge)

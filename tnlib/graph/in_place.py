@@ -3,20 +3,23 @@
 Each computes its result before it changes anything, so a failure leaves the network as it was.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tnlib.graph import contraction, operations, splits
-from tnlib.graph.axes import AxisLike
-from tnlib.graph.edge import Edge
-from tnlib.graph.node import Node
-from tnlib.graph.ports import Port
+from tnlib.graph.axes import AxisLike, Port, check_nodes
 from tnlib.graph.recorder import refuse_while_recording
+
+if TYPE_CHECKING:
+    from tnlib.graph.edge import Edge
+    from tnlib.graph.node import Node
 
 
 def _check(*nodes: Node) -> None:
     refuse_while_recording("an in-place operation")
-    contraction.check_nodes(*nodes)
+    check_nodes(*nodes)
     for node in nodes:
         if node.network._nodes.get(node.name) is not node:
             raise ValueError(f"in-place operations need nodes of a network, and {node} is none")
@@ -39,7 +42,9 @@ def _update(node: Node, result: Node) -> None:
     """Give a leaf the values of ``result``. It stays the same object."""
     tensor = result.require_tensor().detach().contiguous().clone()
     node.unset_tensor()
-    node.__class__, node._shape = Node, tuple(tensor.shape)
+    if node.is_parameter():
+        node.parameterize(False)
+    node._shape = tuple(tensor.shape)
     node._assign(tensor)
 
 
@@ -48,7 +53,7 @@ def permute_(node: Node, axes: Sequence[AxisLike]) -> Node:
     _check(node)
     result = operations.permute(node, axes)
     _update(node, result)
-    node._stems, node._ports = result._stems, result._ports
+    node._base_names, node._ports = result._base_names, result._ports
     return node
 
 

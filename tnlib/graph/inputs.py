@@ -1,6 +1,6 @@
 """Matches a network's input to its data nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 Data = Tensor | Sequence[Tensor]
 Shape = tuple[int, ...]
 
-_captured: ContextVar[dict[Any, Any] | None] = ContextVar("captured", default=None)
+_captured: ContextVar[dict[object, Any] | None] = ContextVar("captured", default=None)
 
 
 @contextmanager
-def capturing() -> Iterator[dict[Any, Any]]:
+def capturing() -> Iterator[dict[object, Any]]:
     """Collect what a subclass's ``add_data`` gives to data nodes, instead of storing it in them."""
     token = _captured.set(found := {})  # type: ignore[var-annotated]
     try:
@@ -30,15 +30,15 @@ def capturing() -> Iterator[dict[Any, Any]]:
         _captured.reset(token)
 
 
-def capture(receiver: Any, data: Data) -> bool:
+def capture(receiver: object, data: Data) -> bool:
     found = _captured.get()
     if found is not None:
         found[receiver] = data
     return found is not None
 
 
-def as_tensors(data: Any) -> list[Tensor]:
-    tensors = list(data) if isinstance(data, (list, tuple)) else [data]
+def as_tensors(data: object) -> list[Tensor]:
+    tensors: list[Any] = list(data) if isinstance(data, (list, tuple)) else [data]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a tensor or a list of tensors, got {type(tensor).__name__}")
@@ -48,13 +48,14 @@ def as_tensors(data: Any) -> list[Tensor]:
 def n_batch_axes(node: "Node") -> int:
     """Return how many batch axes a data node begins with."""
     n = 0
-    while n < len(node._stems) and is_batch(node._stems[n]):
+    while n < len(node._base_names) and is_batch(node._base_names[n]):
         n += 1
     return n
 
 
-def _fits(shape: Shape, node: "Node") -> bool:
-    sizes = zip(shape, node._sizes(), node._stems, strict=False)
+def fits(shape: Sequence[int], node: "Node") -> bool:
+    """Return whether a shape is that of a node, but for the sizes of batch axes."""
+    sizes = zip(shape, node._sizes(), node._base_names, strict=False)
     return len(shape) == node.rank and all(a == b or is_batch(name) for a, b, name in sizes)
 
 
@@ -69,15 +70,15 @@ def site_axis(nodes: Sequence["Node"], shapes: Sequence[Shape], is_list: bool) -
         if len(shapes) != len(nodes):
             raise ShapeError(f"expected a list of {len(nodes)} tensors, got {len(shapes)}")
         for i, (shape, node) in enumerate(zip(shapes, nodes, strict=True)):
-            if not _fits(shape, node):
-                wanted = _spell(node._sizes(), node._stems)
+            if not fits(shape, node):
+                wanted = _spell(node._sizes(), node._base_names)
                 raise ShapeError(f"expected input {i} of shape {wanted}, got {tuple(shape)}")
         return None
     (shape,), first = shapes, nodes[0]
-    axis, sizes, names = n_batch_axes(first), first._sizes(), first._stems
-    if any(not _fits(sizes, node) for node in nodes):
+    axis, sizes, names = n_batch_axes(first), first._sizes(), first._base_names
+    if any(not fits(sizes, node) for node in nodes):
         raise ShapeError("the inputs have different sizes, so give them as a list of tensors")
-    if shape[axis : axis + 1] == (len(nodes),) and _fits(shape[:axis] + shape[axis + 1 :], first):
+    if shape[axis : axis + 1] == (len(nodes),) and fits(shape[:axis] + shape[axis + 1 :], first):
         return axis
     wanted = _spell((*sizes[:axis], len(nodes), *sizes[axis:]), (*names[:axis], "", *names[axis:]))
     hint = ""
@@ -86,12 +87,12 @@ def site_axis(nodes: Sequence["Node"], shapes: Sequence[Shape], is_list: bool) -
     raise ShapeError(f"expected input of shape {wanted}, got {tuple(shape)}{hint}")
 
 
-def check_batches(nodes: Sequence["Node"], tensors: Sequence[Tensor]) -> None:
+def check_batches(nodes: Iterable["Node"], tensors: Sequence[Tensor]) -> None:
     """Raise if axes of one name differ in size, since a size of 1 would broadcast silently."""
     sizes: dict[str, int] = {}
     for node, tensor in zip(nodes, tensors, strict=False):
         for axis in range(min(n_batch_axes(node), tensor.ndim)):
-            name, size = f"{node._stems[axis]}{axis}", tensor.shape[axis]
+            name, size = f"{node._base_names[axis]}{axis}", tensor.shape[axis]
             if sizes.setdefault(name, size) != size:
                 raise ShapeError(f"the inputs have batches of {sizes[name]} and of {size} samples")
 

@@ -1,32 +1,45 @@
 """Nodes: tensors with named axes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tnlib import graph
+from tnlib.compiler.ops import Operator
 from tnlib.errors import ShapeError, TraceError
-from tnlib.graph.axes import STACK, check_name, checked_stems, is_batch
-from tnlib.graph.described import Described
+from tnlib.graph import contraction, in_place, inputs, operations, splits, stacking
+from tnlib.graph.axes import (
+    STACK,
+    AbstractNode,
+    Axes,
+    Axis,
+    AxisLike,
+    Port,
+    check_name,
+    checked_names,
+    numbered,
+)
+from tnlib.graph.edge import Edge
 from tnlib.graph.fills import check_options, fill
-from tnlib.graph.operators import Operators
+from tnlib.graph.network import TensorNetwork
 from tnlib.graph.pieces import Piece
-from tnlib.graph.ports import Port
 from tnlib.graph.recorder import Symbol, Value, recorder, refuse_while_recording
-from tnlib.graph.storage import Storage, piece_of
-
-if TYPE_CHECKING:
-    from tnlib.graph.network import TensorNetwork
+from tnlib.graph.storage import Slot, as_parameter, piece_of, retire
 
 Device = torch.device | str | None
-_LEAF, _DATA, _RESULT = "leaf", "data", "result"
 
 
-class Node(Described, Operators):
+def _arithmetic(symbol: Operator, reflected: bool = False) -> Callable[..., "Node"]:
+    return lambda node, other: operations.arithmetic(symbol, node, other, reflected)
+
+
+class Node(AbstractNode):
     """A tensor with named axes. Its network saves it as a buffer.
+
+    Methods such as ``permute``, ``conj`` and ``split`` are the functions of those names.
 
     Args:
         shape: Sizes of the axes. Give this or ``tensor``.
@@ -50,18 +63,17 @@ class Node(Described, Operators):
         tensor([3., 3.])
     """
 
-    _network: "TensorNetwork"
-    _storage: Storage | None = None  # Of a leaf.
+    _network: TensorNetwork
+    _role: Literal["leaf", "data", "result"] = "result"
+    _slot = Slot()  # Where the network keeps a leaf's tensor. That of other nodes stays empty.
     _value: Value | None = None  # Of a data node or a result.
-    _sharing: Sequence["Node"] = ()  # The empty nodes that will share the first tensor of any.
-    _role = _LEAF
 
     def __init__(
         self,
         shape: Sequence[int] | None = None,
         axes_names: Sequence[str] | None = None,
         name: str | None = None,
-        network: "TensorNetwork | None" = None,
+        network: TensorNetwork | None = None,
         data: bool = False,
         *,
         override_node: bool = False,
@@ -72,49 +84,52 @@ class Node(Described, Operators):
         **options: float,
     ) -> None:
         self._shape, tensor = _shape_and_tensor(shape, tensor, init_method, device, dtype, options)
-        self._stems = checked_stems(axes_names, len(self._shape))
-        self._name = self._stem = check_name(name or type(self).__name__.lower(), "a node")
+        self._base_names = checked_names(axes_names, len(self._shape))
+        self._name = self._base_name = check_name(name or type(self).__name__.lower(), "a node")
         self._own([Port() for _ in self._shape])
         if data and self.is_parameter():
             raise ValueError("a data node cannot be a ParamNode")
         if active := recorder():
             if data or tensor is None or self.is_parameter():
                 refuse_while_recording("creating a data, empty or parameter node")
-            self._role, self._network, self._value = _RESULT, active.holders[0], tensor
+            self._network, self._value = active.network, tensor
             return
-        network = graph.TensorNetwork() if network is None else network
+        network = TensorNetwork() if network is None else network
         if override_node and self._name in network._nodes:
             network.delete_node(network[self._name])
-        self._role = _DATA if data else _LEAF
+        self._role, self._slot = "data" if data else "leaf", Slot()
         network._add(self, self._name)
         if tensor is not None:
             self._assign(tensor)
 
-    @staticmethod
     def _result(
-        name: str, source: "Node", value: Value, stems: Sequence[str], ports: Sequence[Port]
+        self, name: str, value: Value, names: Sequence[str], ports: Sequence[Port]
     ) -> "Node":
-        """Return the result of an operation on ``source``. It owns the ports that nobody does."""
-        node = object.__new__(graph.StackNode if STACK in stems else Node)
-        node._name = node._stem = name
-        node._role, node._network, node._value = _RESULT, source._network, value
-        node._shape, node._stems, node._ports = tuple(value.shape), tuple(stems), tuple(ports)
+        """Return the result of an operation on this node. It owns the ports that nobody does."""
+        node = object.__new__(StackNode if STACK in names else Node)
+        node._name, node._network, node._value = name, self._network, value
+        node._shape, node._base_names, node._ports = tuple(value.shape), tuple(names), tuple(ports)
         for port in ports:
             if port._owner is None:
                 port.owner = node
         return node
+
+    def _data_node(self, shape: Sequence[int], names: Sequence[str], name: str) -> "Node":
+        """Return a new data node in this node's network."""
+        return Node(shape, names, name, self._network, data=True)
 
     def _own(self, ports: Sequence[Port]) -> None:
         self._ports = tuple(ports)
         for port in ports:
             port.owner = self
 
-    def _become_leaf(self, name: str, network: "TensorNetwork") -> None:
+    def _become_leaf(self, name: str, network: TensorNetwork) -> None:
         """Turn a result into a leaf, which takes over the edges that it borrowed."""
-        tensor, self._value, self._role, self._stem = self.require_tensor(), None, _LEAF, name
+        tensor = self.require_tensor().detach().contiguous()
+        self._value, self._role, self._slot, self._base_name = None, "leaf", Slot(), name
         self._own(self._ports)
         network._add(self, name)
-        network._store(self, tensor.detach().contiguous())
+        self._assign(tensor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_value": None} if self.is_data() else self.__dict__
@@ -126,125 +141,235 @@ class Node(Described, Operators):
 
     @property
     def name(self) -> str:
+        """Its name. Assigning one that is taken numbers it."""
         return self._name
 
     @name.setter
     def name(self, name: str) -> None:
-        self._stem = check_name(name, "a node")
+        self._base_name = check_name(name, "a node")
         if self.is_resultant():
             self._name = name
         else:
             self._network._rename(self, name)
 
     @property
-    def network(self) -> "TensorNetwork":
+    def network(self) -> TensorNetwork:
         """Its network. Assigning is ``move_to_network``."""
         return self._network
 
     @network.setter
-    def network(self, network: "TensorNetwork") -> None:
+    def network(self, network: TensorNetwork) -> None:
         self.move_to_network(network)
 
     def is_leaf(self) -> bool:
-        return self._role == _LEAF
+        """Return whether its network stores its tensor."""
+        return self._role == "leaf"
 
     def is_data(self) -> bool:
-        return self._role == _DATA
+        """Return whether it receives the network's input."""
+        return self._role == "data"
 
     def is_resultant(self) -> bool:
-        return self._role == _RESULT
+        """Return whether an operation made it. Its network does not list such nodes."""
+        return self._role == "result"
 
     def is_parameter(self) -> bool:
+        """Return whether it is a ``ParamNode``."""
         return isinstance(self, ParamNode)
 
+    @property
+    def shape(self) -> torch.Size:
+        """The size of each axis."""
+        return torch.Size(self._sizes())
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self._ports)
+
+    def size(self, axis: AxisLike | None = None) -> Any:
+        """Return the shape, or the size of one axis."""
+        return self.shape if axis is None else self._sizes()[self.get_axis_num(axis)]
+
+    def numel(self) -> int:
+        """Return the number of entries."""
+        return math.prod(self.shape)
+
+    @property
+    def axes_names(self) -> list[str]:
+        """The name of each axis. Repeated names are numbered."""
+        return list(numbered(self._base_names))
+
+    @property
+    def axes(self) -> list[Axis]:
+        """The ``Axis`` at each position."""
+        return [Axis(self, num) for num in range(self.rank)]
+
+    @property
+    def edges(self) -> list[Edge]:
+        """The ``Edge`` at each axis."""
+        return [Edge(self, port) for port in self._ports]
+
+    def get_axis_num(self, axis: AxisLike) -> int:
+        """Return the position of an axis that is given by name, position or ``Axis``."""
+        if isinstance(axis, str):
+            names = numbered(self._base_names)
+            if axis not in names:
+                problem = "several axes" if axis in self._base_names else "no axis"
+                raise IndexError(f"node {self.name!r} has {problem} {axis!r}; its axes are {names}")
+            return names.index(axis)
+        num, rank = axis.num if isinstance(axis, Axis) else axis, len(self._ports)
+        if not -rank <= num < rank:
+            raise IndexError(f"node {self._name!r} has {rank} axes, got position {num}")
+        return num % rank
+
+    def _positions(self, axes: Axes) -> tuple[int, ...]:
+        if axes is None:
+            return tuple(range(self.rank))
+        several = [axes] if isinstance(axes, int | str | Axis) else axes
+        return tuple([self.get_axis_num(axis) for axis in several])
+
+    def get_axis(self, axis: AxisLike) -> Axis:
+        """Return the ``Axis`` with this name or position."""
+        return Axis(self, self.get_axis_num(axis))
+
+    def get_edge(self, axis: AxisLike) -> Edge:
+        """Return the edge at an axis; the same as ``node[axis]``."""
+        return Edge(self, self._ports[self.get_axis_num(axis)])
+
+    def __getitem__(self, axis: AxisLike | slice) -> Any:
+        return self.edges[axis] if isinstance(axis, slice) else self.get_edge(axis)
+
+    def in_which_axis(self, edge: Edge) -> Axis:
+        """Return the axis at which ``edge`` is attached."""
+        for port in (edge._port, edge._port.partner):
+            if port in self._ports:
+                return self.get_axis(self._ports.index(port))
+        raise ValueError(f"{edge} is not attached to node {self._name!r}")
+
+    def is_node1(self, axis: AxisLike | None = None) -> bool | list[bool]:
+        """Return whether this node is the first end of an edge, or of each."""
+        flags = [port.is_first for port in self._ports]
+        return flags if axis is None else flags[self.get_axis_num(axis)]
+
+    def neighbours(self, axis: AxisLike | None = None) -> Any:
+        """Return the list of connected nodes, or the one at ``axis`` (None if it dangles)."""
+        across = [port.partner.owner if port.partner else None for port in self._ports]
+        if axis is not None:
+            return across[self.get_axis_num(axis)]
+        return [node for node in dict.fromkeys(across) if node is not None]
+
+    def is_connected_to(self, other: "Node") -> list[tuple[Axis, Axis]]:
+        """Return the pairs of axes by which the two nodes are joined."""
+        return [
+            (self.get_axis(num), other.get_axis(other._ports.index(port.partner)))
+            for num, port in enumerate(self._ports)
+            if port.partner in other._ports
+        ]
+
+    def disconnect(self, axis: AxisLike | None = None) -> None:
+        """Cut the bond at ``axis``, or all bonds."""
+        for edge in map(self.get_edge, self._positions(axis)):
+            if not edge.is_dangling():
+                edge.disconnect()
+
+    def __repr__(self) -> str:
+        axes = ", ".join(map("{}={}".format, self.axes_names, self.shape))
+        return f"{type(self).__name__}({self._name!r}, {axes})"
+
     def _sizes(self) -> tuple[int, ...]:
-        if self._storage is not None:
-            return self._network._shape_of(self._storage)
+        """Return the shape. Unlike ``torch.Size``, it keeps the symbolic sizes of a recording."""
+        if self._slot.key:
+            return self._network._storage.shape_of(self._slot)
         return self._shape if self._value is None else tuple(self._value.shape)
 
-    def _stored(self) -> Storage:
-        if self._storage is None:
+    def _filled_slot(self) -> Slot:
+        if not self._slot.key:
             raise ValueError(f"node {self._name!r} is not a leaf with a tensor")
-        return self._storage
+        return self._slot
 
     def _operand(self) -> Value:
         """Return what operations work on: the tensor, or its symbol while recording."""
-        active = recorder()
+        active, value = recorder(), self._value
         if active is None:
-            return (
-                self.require_tensor()
-                if self._storage is None
-                else self._network._read(self._storage)
-            )
-        if self._storage is not None:
-            return active.stored(self._network, self._storage, self._stems)
-        if self in active.data or isinstance(self._value, Symbol):
-            return active.data.get(self, self._value)  # type: ignore[return-value]
-        return active.given(self._required(self._value), self._stems)
+            return value if type(value) is Tensor else self.require_tensor()
+        if self._slot.key:
+            return active.stored(self._network, self._slot, self._base_names)
+        if self in active.data:
+            return active.data[self]
+        return (
+            value
+            if type(value) is Symbol
+            else active.given(self._required(value), self._base_names)
+        )
 
-    def _required(self, tensor: Tensor | None) -> Tensor:
-        if tensor is None:
+    def _required(self, value: Value | None) -> Tensor:
+        if isinstance(value, Symbol):
+            raise TraceError(f"node {self._name!r} was made while tracing, and has no values")
+        if value is None:
             remedy = "add data to its network" if self.is_data() else "set its tensor"
             raise ValueError(f"node {self._name!r} is empty; {remedy} first")
-        return tensor
+        return value
 
     def require_tensor(self) -> Tensor:
         """Return the values, or raise if there are none. Of a packed node, they are a plain view."""
-        return self._required(self._tensor())
+        if recorder():
+            refuse_while_recording(f"reading the tensor of {self._name!r}")
+        slot = self._slot
+        return self._network._storage.read(slot) if slot.key else self._required(self._value)
 
     def parameter_slice(self) -> tuple[Tensor, slice]:
         """Return the parameter or buffer that holds this leaf, and the leaf's place in it.
 
         ``whole.flatten()[place]`` are its values. Unless it is packed, that is all of ``whole``.
         """
-        storage = self._stored()
-        start = storage.piece[0] if storage.piece else 0
-        return self._network._whole(storage.key), slice(start, start + self.numel())
+        slot = self._filled_slot()
+        start = slot.piece[0] if slot.piece else 0
+        return self._network._storage.whole(slot), slice(start, start + self.numel())
 
     def shares_tensor(self) -> bool:
         """Return whether another leaf uses this one's tensor."""
-        return self._storage is not None and self._storage.n_nodes > 1
-
-    def _tensor(self) -> Tensor | None:
-        refuse_while_recording(f"reading the tensor of {self._name!r}")
-        if isinstance(self._value, Symbol):
-            raise TraceError(f"node {self._name!r} was made while tracing, and has no values")
-        return self._network._read(self._storage) if self._storage else self._value
+        return self._slot.n_nodes > 1
 
     @property
     def tensor(self) -> Tensor | None:
-        """The values. Assigning replaces the parameter, so build optimizers afterwards."""
-        is_packed = self._storage and self._storage.piece and not torch.compiler.is_compiling()
-        if is_packed and isinstance(self._like(), torch.nn.Parameter):
+        """The values, or None. Assigning replaces the parameter, so build optimizers afterwards."""
+        is_packed = self._slot.piece and not torch.compiler.is_compiling()
+        if is_packed and isinstance(self._like(), nn.Parameter):
             return Piece.of(self)
-        return self._tensor()
+        is_empty = self._value is None and not self._slot.key and not recorder()
+        return None if is_empty else self.require_tensor()
 
     @tensor.setter
     def tensor(self, tensor: Tensor | None) -> None:
         self.unset_tensor() if tensor is None else self.set_tensor(tensor)
 
-    def _like(self) -> Any:
-        if self._storage is not None:
-            return self._network._whole(self._storage.key)
+    def _like(self) -> Value | None:
+        if self._slot.key:
+            return self._network._storage.whole(self._slot)
         return self._operand() if recorder() else self._value
 
     @property
     def dtype(self) -> torch.dtype | None:
+        """The dtype of its tensor, or None if it is empty."""
         return getattr(self._like(), "dtype", None)
 
     @property
     def device(self) -> torch.device | None:
+        """The device of its tensor, or None if it is empty."""
         return getattr(self._like(), "device", None)
 
     def is_complex(self) -> bool:
+        """Return whether it has a complex tensor."""
         return self.dtype is not None and self.dtype.is_complex
 
     def is_floating_point(self) -> bool:
+        """Return whether it has a real floating-point tensor."""
         return self.dtype is not None and self.dtype.is_floating_point
 
     def is_conj(self) -> bool:
         """Return whether torch holds the tensor as a lazy conjugate."""
-        return (tensor := self._tensor()) is not None and tensor.is_conj()
+        return (tensor := self.tensor) is not None and tensor.is_conj()
 
     def make_tensor(
         self,
@@ -255,9 +380,7 @@ class Node(Described, Operators):
         **options: float,
     ) -> Tensor:
         """Return a tensor filled by ``init_method``, by default of this node's shape."""
-        return fill(
-            self._sizes() if shape is None else shape, init_method, device, dtype, **options
-        )
+        return fill(self.shape if shape is None else shape, init_method, device, dtype, **options)
 
     def set_tensor(
         self,
@@ -274,68 +397,49 @@ class Node(Described, Operators):
             tensor = self.make_tensor(None, init_method, device, dtype, **options)
         elif not isinstance(tensor, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(tensor).__name__}")
-        sizes = zip(tensor.shape, self._sizes(), self._stems, strict=False)
-        if tensor.ndim != self.rank or any(a != b and not is_batch(name) for a, b, name in sizes):
+        if not inputs.fits(tensor.shape, self):
             raise ShapeError(f"{self} cannot take a tensor of shape {tuple(tensor.shape)}")
         self._assign(tensor)
 
     def _assign(self, tensor: Tensor) -> None:
-        if isinstance(tensor, Piece) and not isinstance(tensor, torch.nn.Parameter):
+        """Set the values, in any shape."""
+        if isinstance(tensor, Piece) and not isinstance(tensor, nn.Parameter):
             if tensor.is_current(self):  # As in node.tensor -= step.
                 return
             tensor = tensor.as_subclass(Tensor)
-        storage = self._storage
-        if storage is not None:
-            if storage.piece and (
-                isinstance(tensor, torch.nn.Parameter) or not _alike(tensor, self)
-            ):
-                self._network._unpack()
-            self._network._replace({storage: tensor})
-        elif self.is_leaf():
-            self._network._store(self, tensor)
-            for node in self._stop_sharing():
-                node.set_tensor_from(self)
-        elif not (self.is_data() and graph.inputs.capture(self, tensor)):
+        if self.is_leaf():
+            self._network._storage.assign(self, tensor)
+        elif not (self.is_data() and inputs.capture(self, tensor)):
             self._value = tensor
-
-    def _stop_sharing(self) -> list["Node"]:
-        """Leave the empty nodes that wait for one tensor, and return them."""
-        others, self._sharing = [node for node in self._sharing if node is not self], ()
-        for node in others:
-            node._sharing = others
-        return others
 
     def unset_tensor(self) -> None:
         """Leave the node empty."""
         refuse_while_recording("setting a tensor")
         self._value = None
-        if self._storage is not None:
-            self._network._release(self)
+        if self._slot.key:
+            self._network._storage.release(self)
 
     def set_tensor_from(self, other: "Node") -> None:
-        """Share the tensor of another leaf of the same type, network and shape."""
+        """Share the tensor, present or future, of another leaf of this type, network and shape."""
         refuse_while_recording("sharing a tensor")
-        if (
-            type(other) is not type(self)
-            or other._network is not self._network
-            or not (self.is_leaf() and other.is_leaf())
-        ):
+        alike = type(other) is type(self) and other._network is self._network
+        if not (alike and self.is_leaf() and other.is_leaf()):
             raise ValueError(f"only leaves of one type and network share tensors: {self}, {other}")
         if other._sizes() != self._sizes():
             raise ShapeError(f"cannot share a tensor between {self} and {other}")
-        if other._storage is None and other is not self:
-            self._network._release(self)
-            sharing = [*(other._sharing or [other]), self]
-            for node in sharing:
-                node._sharing = sharing
-        elif other._storage is not self._storage:
-            self._network._release(self)
-            self._storage = other._stored()
-            self._storage.n_nodes += 1
+        if other._slot is not self._slot:
+            self._network._storage.release(self)
+            self._slot = other._slot
+            self._slot.n_nodes += 1
+
+    def _sharers(self) -> list["Node"]:
+        """Return the nodes that use this one's tensor, in the network's order."""
+        nodes = self._network._nodes.values() if self.shares_tensor() else [self]
+        return [node for node in nodes if node._slot is self._slot]
 
     def tensor_address(self) -> str:
         """Return the name of the first node that uses this node's tensor."""
-        return self._network._owners()[self._storage].name if self._storage else self._name
+        return self._sharers()[0].name
 
     def parameterize(self, set_param: bool = True) -> "Node":
         """Make this leaf a ``ParamNode``, or with False a plain ``Node``, and return it.
@@ -346,22 +450,22 @@ class Node(Described, Operators):
         if not self.is_leaf():
             raise ValueError(f"only leaf nodes can be parameterized, and {self} is none")
         if set_param != self.is_parameter():
-            nodes, tensor = [self, *self._stop_sharing()], self._tensor()
-            if self._storage and self._storage.n_nodes > 1:
-                nodes = [it for it in self._network._nodes.values() if it._storage is self._storage]
-            for node in nodes:
-                self._network._release(node)
+            nodes, storage, tensor = self._sharers(), self._network._storage, None
+            if self._slot.key:
+                tensor = self.require_tensor().detach()
+                tensor = as_parameter(tensor) if set_param else tensor.clone()
+                retire(storage.take(self._slot))
+            for node in nodes:  # Users and edges hold these objects, so they change in place.
                 node.__class__ = ParamNode if set_param else Node
             if tensor is not None:
-                self._network._store(nodes[0], tensor.detach().clone())
-            for node in nodes[1:]:
-                node.set_tensor_from(nodes[0])
+                storage.put(nodes[0], tensor)
+            self._network._changed()
         return self
 
     def alias(self) -> "Node":
         """Return a result that stands for the same tensor, with new edges that all dangle."""
         ports = [Port() for _ in self._ports]
-        return Node._result(f"{self._name}_copy", self, self._operand(), self._stems, ports)
+        return self._result(f"{self._name}_copy", self._operand(), self._base_names, ports)
 
     def copy(self, share_tensor: bool = False) -> "Node":
         """Return a node of the same network with the same values, and edges that all dangle.
@@ -370,16 +474,16 @@ class Node(Described, Operators):
         """
         if recorder() or self.is_resultant():
             return self.alias()
-        node = type(self)(self._sizes(), self._stems, f"{self._name}_copy", self._network)
+        node = type(self)(self._sizes(), self._base_names, f"{self._name}_copy", self._network)
         if share_tensor and self.is_leaf():
             node.set_tensor_from(self)
         elif (tensor := self.tensor) is not None:
             node.set_tensor(tensor.detach().clone())
         return node
 
-    def move_to_network(self, network: "TensorNetwork") -> None:
+    def move_to_network(self, network: TensorNetwork) -> None:
         """Move this node, and all that are connected to it, to another network."""
-        if not isinstance(network, graph.TensorNetwork):
+        if not isinstance(network, TensorNetwork):
             raise TypeError(f"expected a TensorNetwork, got {type(network).__name__}")
         if network is self._network:
             return
@@ -393,8 +497,35 @@ class Node(Described, Operators):
         for node in component:
             node._network = network
 
+    def sum(self, axis: Axes = None) -> Tensor:
+        """Return the sum over ``axis`` (default: all), as a plain tensor."""
+        return self.require_tensor().sum(self._positions(axis))
 
-AbstractNode = Node  # TensorKrowch's name for the base of all nodes.
+    def mean(self, axis: Axes = None) -> Tensor:
+        """Return the mean over ``axis`` (default: all), as a plain tensor."""
+        return self.require_tensor().mean(self._positions(axis))
+
+    def std(self, axis: Axes = None) -> Tensor:
+        """Return the standard deviation over ``axis`` (default: all), as a plain tensor."""
+        return self.require_tensor().std(self._positions(axis))
+
+    def norm(self, p: float = 2, axis: Axes = None, keepdim: bool = False) -> Tensor:
+        """Return the ``p``-norm of the entries over ``axis`` (default: all), as a plain tensor."""
+        return torch.linalg.vector_norm(self.require_tensor(), p, self._positions(axis), keepdim)
+
+    __array_ufunc__ = None  # NumPy scalars on the left defer to the node.
+    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", True)
+    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", True)
+    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", True)
+    __truediv__, __rtruediv__ = _arithmetic("/"), _arithmetic("/", True)
+    __matmul__ = contract_between = contraction.contract_between
+    __mod__, contract_between_ = contraction.tprod, in_place.contract_between_
+    conj, log_abs, renormalize = operations.conj, operations.log_abs, operations.renormalize
+    permute, permute_ = operations.permute, in_place.permute_
+    split, split_ = splits.split, in_place.split_
+
+    def __neg__(self) -> "Node":
+        return self * -1
 
 
 class ParamNode(Node):
@@ -402,14 +533,26 @@ class ParamNode(Node):
 
     @property
     def grad(self) -> Tensor | None:
-        if self._storage is None:
-            return None
-        grad = getattr(self._network, self._storage.key).grad
-        return None if grad is None else piece_of(grad, self._storage)
+        """The gradient, in the node's shape, or None."""
+        grad = self._network._storage.whole(self._slot).grad if self._slot.key else None
+        return None if grad is None else piece_of(grad, self._slot.piece)
 
 
-def _alike(tensor: Tensor, node: Node) -> bool:
-    return (tensor.dtype, tensor.device) == (node.dtype, node.device)
+class StackNode(Node):
+    """A result whose first axis is a batch axis named ``"stack"``. See ``stack``."""
+
+    def __init__(self, nodes: Sequence[Node], name: str | None = None) -> None:
+        self.__dict__.update(vars(stacking.stack(nodes)), _name=name or STACK)
+        self._own(self._ports)
+
+    def reconnect(self, other: "StackNode") -> None:
+        """Join the edges of two stacks whose members are joined; the same as ``self ^ other``."""
+        for mine in self.edges:
+            for theirs in other.edges:
+                if mine._port.members_meet(theirs._port):
+                    mine.connect(theirs)
+
+    __xor__, unbind = reconnect, stacking.unbind
 
 
 def _shape_and_tensor(
@@ -433,6 +576,5 @@ def _shape_and_tensor(
     if not all([isinstance(size, (int, Integral)) and size > 0 for size in shape]):  # noqa: C419
         raise ShapeError(f"sizes must be positive integers, got {shape}")
     sizes = tuple(map(int, shape))
-    return sizes, None if init_method is None else fill(
-        sizes, init_method, device, dtype, **options
-    )
+    tensor = None if init_method is None else fill(sizes, init_method, device, dtype, **options)
+    return sizes, tensor

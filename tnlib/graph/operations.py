@@ -1,28 +1,30 @@
 """Operations that keep a node's edges. They leave their operands alone."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from numbers import Number
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from torch import Tensor
 
 from tnlib.compiler import ops
 from tnlib.compiler.ir import Op
 from tnlib.errors import ShapeError
-from tnlib.graph.axes import AxisLike, numbered
-from tnlib.graph.contraction import check_nodes
-from tnlib.graph.edge import sizes_differ
-from tnlib.graph.node import Node
-from tnlib.graph.ports import Port
+from tnlib.graph.axes import Axes, AxisLike, Port, check_nodes, is_node, numbered, sizes_differ
 from tnlib.graph.recorder import Value, apply, recorder
 
-Operand = Node | Tensor | complex
+if TYPE_CHECKING:
+    from tnlib.graph.node import Node
+
+    Operand = Node | Tensor | complex
+
 _FUNCTIONS = get_args(ops.Function)
 
 
 def _entrywise(name: str, node: Node, op: Op, *operands: Value) -> Node:
     (value,) = apply(op, operands or [node._operand()])
-    return Node._result(name, node, value, node._stems, node._ports)
+    return node._result(name, value, node._base_names, node._ports)
 
 
 def arithmetic(symbol: ops.Operator, node: Node, other: Operand, reflected: bool = False) -> Node:
@@ -31,15 +33,14 @@ def arithmetic(symbol: ops.Operator, node: Node, other: Operand, reflected: bool
     name, own = {"+": "add", "-": "sub", "*": "mul", "/": "div"}[symbol], node._operand()
     if isinstance(other, Number):
         return _entrywise(name, node, ops.WithNumber(symbol, other, reflected), own)  # type: ignore[arg-type]
-    if not isinstance(other, Node | Tensor):
+    value = other._operand() if is_node(other) else other
+    if not isinstance(value, Value):
         raise TypeError(f"expected a Node, a tensor or a number, got {type(other).__name__}")
-    value = other._operand() if isinstance(other, Node) else other
     sizes = zip(own.shape[::-1], value.shape[::-1], strict=False)
     if len(value.shape) > node.rank or any(b != 1 and sizes_differ(a, b) for a, b in sizes):
         raise ShapeError(f"shape {tuple(value.shape)} does not broadcast to {node}")
-    return _entrywise(
-        name, node, ops.Arithmetic(symbol), *([value, own] if reflected else [own, value])
-    )
+    operands = [value, own] if reflected else [own, value]
+    return _entrywise(name, node, ops.Arithmetic(symbol), *operands)
 
 
 def add(node1: Node, node2: Operand) -> Node:
@@ -68,9 +69,7 @@ def conj(node: Node) -> Node:
     return _entrywise("conj", node, ops.Conj())
 
 
-def renormalize(
-    node: Node, p: float = 2, axis: AxisLike | Sequence[AxisLike] | None = None
-) -> Node:
+def renormalize(node: Node, p: float = 2, axis: Axes = None) -> Node:
     """Divide by the ``p``-norm over ``axis`` (default: all axes). A zero norm counts as 1."""
     check_nodes(node)
     return _entrywise("renormalize", node, ops.Renormalize(p, node._positions(axis)))
@@ -91,14 +90,13 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     order, labels = node._positions(axes), tuple(range(node.rank))
     if tuple(sorted(order)) != labels:
         raise ValueError(f"expected each of the axes {node.axes_names} once, got {axes}")
-    (value,) = apply(
-        ops.Einsum((labels,), order) if recorder() else ops.Permute(order), [node._operand()]
-    )
-    stems, ports = [node._stems[i] for i in order], [node._ports[i] for i in order]
-    result = Node._result("permute", node, value, stems, ports)
-    names = numbered(node._stems)
-    if (moved := tuple([names[i] for i in order])) != numbered(result._stems):
-        result._stems = moved  # Numbers follow their axes.
+    op = ops.Einsum((labels,), order) if recorder() else ops.Permute(order)
+    (value,) = apply(op, [node._operand()])
+    names, ports = [node._base_names[i] for i in order], [node._ports[i] for i in order]
+    result = node._result("permute", value, names, ports)
+    before = numbered(node._base_names)
+    if (moved := tuple([before[i] for i in order])) != numbered(result._base_names):
+        result._base_names = moved  # Numbers follow their axes.
     return result
 
 
@@ -118,4 +116,4 @@ def narrow(node: Node, axis: AxisLike, start: int, length: int) -> Node:
         raise ShapeError(f"{length} entries from {start} on do not fit axis {axis!r} of {node}")
     (value,) = apply(ops.Slice(num, start, length), [node._operand()])
     ports = [Port() if i == num else port for i, port in enumerate(node._ports)]
-    return Node._result("narrow", node, value, node._stems, ports)
+    return node._result("narrow", value, node._base_names, ports)

@@ -1,12 +1,12 @@
 """What ``node.tensor`` is in a packed network: a view that stands in for a parameter."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
-from tnlib.graph.storage import Storage, piece_of
+from tnlib.graph.storage import Place, piece_of
 
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
@@ -36,20 +36,18 @@ class Piece(Tensor):
     def is_current(self, node: "Node") -> bool:
         """Return whether this is still the memory that ``node`` uses."""
         return (
-            self._node is node
-            and node._storage is not None
-            and self.is_set_to(node.require_tensor())
+            self._node is node and bool(node._slot.piece) and self.is_set_to(node.require_tensor())
         )
 
-    def _place(self) -> tuple[Tensor, Storage]:
-        """Return the flat parameter, and a copy of the place in it."""
-        node: Any = self._node
+    def _place(self) -> tuple[Tensor, Place | None]:
+        """Return the flat parameter, and the place in it."""
+        node = cast("Node", self._node)
         if not self.is_current(node):
             raise RuntimeError(
                 f"the parameter that held this tensor of {node.name!r} has been replaced; "
                 "read node.tensor again"
             )
-        return node.network._whole(node._storage.key), Storage("", node._storage.piece)
+        return node.parameter_slice()[0], node._slot.piece
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -114,10 +112,10 @@ def _set_grad(piece: Piece, values: Tensor | None) -> None:
 
 
 def _require_grad(piece: Piece, requires_grad: bool = True) -> Tensor:
-    node: Any = piece._node
+    node = cast("Node", piece._node)
     if piece._place()[0].requires_grad == requires_grad:
         return piece
-    node.network._unpack()
+    node.network.unpack()
     return node.require_tensor().requires_grad_(requires_grad)
 
 

@@ -16,15 +16,15 @@ from tnlib.compiler import ops
 from tnlib.compiler.builder import Builder
 from tnlib.compiler.ir import BATCH, Op, Shape
 from tnlib.errors import TraceError
-from tnlib.graph.axes import STACK, is_batch
-from tnlib.graph.ports import Port
-from tnlib.graph.storage import Storage
+from tnlib.graph.axes import STACK, Port, is_batch
+from tnlib.graph.storage import Slot
 
 if TYPE_CHECKING:
+    from tnlib.graph.network import TensorNetwork
     from tnlib.graph.node import Node
-    from tnlib.graph.registry import NodeRegistry
 
 _active: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
+recorder = _active.get  # Returns the recorder of this thread, if it is tracing.
 recording_lock = threading.RLock()  # contract() may rewire edges until its recording ends.
 
 _LAYOUT = {
@@ -45,40 +45,31 @@ class Symbol(NamedTuple):
 
 
 Value = Tensor | Symbol
-
-
-class Source(NamedTuple):
-    """Where a call finds one of its plan's inputs.
-
-    Attributes:
-        holder: Position among the call's objects: the network, its data, then other arguments.
-        path: The attributes that lead from that object to the tensor.
-    """
-
-    holder: int
-    path: tuple[str, ...] = ()
+Path = tuple[str, ...]  # The attributes that lead from an object to a tensor.
+Origin = tuple[int, Path]  # The position of that object among a call's arguments, and the path.
 
 
 class Recorder(TorchFunctionMode):
     """Collects what ``contract()`` does.
 
     Attributes:
-        holders: The call's objects, then any tensors that came from elsewhere.
-        sources: Where each of the program's inputs comes from.
+        arguments: The network, its data and the call's other tensors and networks. Those that
+            ``contract()`` captures from elsewhere are appended.
+        origins: Where each of the program's inputs comes from.
         data: The value of each data node.
         uses_values: Whether it has computed with a tensor itself, which a plan cannot repeat.
         tied: Pairs of paths from the network that lead to the same input.
     """
 
-    def __init__(self, holders: list[Any]) -> None:
+    def __init__(self, network: "TensorNetwork", arguments: Sequence[object]) -> None:
         super().__init__()
         self.builder = Builder()
         self.uses_values = False
-        self.tied: list[tuple[tuple[str, ...], tuple[str, ...]]] = []
-        self.holders = holders
-        self.sources: list[Source] = []
+        self.tied: list[tuple[Path, Path]] = []
+        self.network, self.arguments = network, list(arguments)
+        self.origins: list[Origin] = []
         self.data: dict[Node, Symbol] = {}
-        self._stored: dict[Storage, Symbol] = {}
+        self._stored: dict[Slot, Symbol] = {}
         self._given: dict[int, Symbol] = {}
         self._wiring: list[tuple[Port, Port | None, bool]] = []
 
@@ -103,48 +94,45 @@ class Recorder(TorchFunctionMode):
         """Note how ports are wired now, so that they can be put back."""
         self._wiring += [(port, port.partner, port.is_first) for port in ports]
 
-    def add_input(self, source: Source, shape: Shape, like: Any) -> Symbol:
-        self.sources.append(source)
-        return Symbol(self.builder.add_input(shape), shape, like.dtype, like.device, self.builder)
+    def add_input(self, origin: Origin, tensor: Tensor, names: Sequence[str] = ()) -> Symbol:
+        """Make a tensor an input. If its axes have names, the sizes of batch axes stay open."""
+        free = [i for i, name in enumerate(names) if is_batch(name) and name != STACK]
+        shape = tuple([BATCH if i in free else size for i, size in enumerate(tensor.shape)])
+        self.origins.append(origin)
+        return Symbol(
+            self.builder.add_input(shape), shape, tensor.dtype, tensor.device, self.builder
+        )
 
-    def _holder(self, thing: Any) -> int:
-        position = next((i for i, held in enumerate(self.holders) if held is thing), None)
-        if position is None:
-            self.holders.append(thing)
-        return len(self.holders) - 1 if position is None else position
+    def _position(self, thing: object) -> int:
+        if not any(it is thing for it in self.arguments):
+            self.arguments.append(thing)
+        return [it is thing for it in self.arguments].index(True)
 
-    def stored(self, network: "NodeRegistry", storage: Storage, names: Sequence[str]) -> Symbol:
+    def stored(self, network: "TensorNetwork", slot: Slot, names: Sequence[str]) -> Symbol:
         """Return the value of a leaf node, whose axes have these names."""
-        if storage not in self._stored:
-            source = Source(self._holder(network), (storage.key,))
-            tensor = getattr(network, storage.key)
-            if storage.piece:
-                flat = self.add_input(source, tuple(tensor.shape), tensor)
-                cut = partial(self.emit, operands=[flat])
-                pieces = network._pieces(
-                    storage.key, cut, lambda run, axis: self.emit(ops.Unbind(axis), [run])
+        if slot not in self._stored:
+            origin, storage = (self._position(network), (slot.key,)), network._storage
+            whole = self.add_input(origin, storage.whole(slot), () if slot.piece else names)
+            self._stored[slot] = whole
+            if slot.piece:
+                split = partial(self.emit, operands=[whole])
+                self._stored |= storage.cut(
+                    slot.key, split, lambda it: self.emit(ops.Unbind(0), [it])
                 )
-                self._stored.update(zip(network._shards[storage.key], pieces, strict=True))
-            else:
-                self._stored[storage] = self.add_input(
-                    source, free_batch(tensor.shape, names), tensor
-                )
-        return self._stored[storage]
+        return self._stored[slot]
 
-    def given(self, tensor: Tensor, names: Sequence[str] | None = None) -> Symbol:
+    def given(self, tensor: Tensor, names: Sequence[str] = ()) -> Symbol:
         """Return the value of a tensor that belongs to no node of the network."""
         if id(tensor) not in self._given:
-            network = self.holders[0]
             named = [
-                *network.named_parameters(remove_duplicate=False),
-                *network.named_buffers(remove_duplicate=False),
+                *self.network.named_parameters(remove_duplicate=False),
+                *self.network.named_buffers(remove_duplicate=False),
             ]
-            paths = [tuple(name.split(".")) for name, held in named if held is tensor]
+            paths = [tuple(name.split(".")) for name, it in named if it is tensor]
             self.tied += [(paths[0], other) for other in paths[1:]]
-            is_own = paths and not any(held is tensor for held in self.holders)
-            source = Source(0, paths[0]) if is_own else Source(self._holder(tensor))
-            shape = free_batch(tensor.shape, names) if names else tuple(tensor.shape)
-            self._given[id(tensor)] = self.add_input(source, shape, tensor)
+            is_own = paths and not any(it is tensor for it in self.arguments)
+            origin = (0, paths[0]) if is_own else (self._position(tensor), ())
+            self._given[id(tensor)] = self.add_input(origin, tensor, names)
         return self._given[id(tensor)]
 
     def check(self, symbols: Sequence[Symbol]) -> None:
@@ -159,17 +147,6 @@ class Recorder(TorchFunctionMode):
         self.check(symbols)
         writes = self.builder.emit(op, *[symbol.value for symbol in symbols])
         return [Symbol(value, self.builder.shapes[value], *symbols[0][2:]) for value in writes]
-
-
-def free_batch(shape: Sequence[int], names: Sequence[str]) -> Shape:
-    """Return ``shape`` with its batch sizes left open."""
-    pairs = zip(shape, names, strict=True)
-    return tuple([BATCH if is_batch(name) and name != STACK else size for size, name in pairs])
-
-
-def recorder() -> Recorder | None:
-    """Return the recorder of this thread, if it is tracing."""
-    return _active.get()
 
 
 def refuse_while_recording(action: str) -> None:

@@ -1,20 +1,23 @@
 """Factorizations of nodes. They leave their operands alone, and are differentiable."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tnlib.compiler import ops
-from tnlib.graph.axes import AxisLike, is_batch
-from tnlib.graph.contraction import check_nodes, contract, ends_of
-from tnlib.graph.edge import Edge
-from tnlib.graph.node import Node
+from tnlib.graph.axes import AxisLike, Port, check_nodes, is_batch
+from tnlib.graph.contraction import contract, ends_of
 from tnlib.graph.operations import permute
-from tnlib.graph.ports import Port
 from tnlib.graph.recorder import apply
 from tnlib.linalg.splitting import check_mode
 from tnlib.linalg.truncation import Truncation
 
-Pair = tuple[Node, Node]
+if TYPE_CHECKING:
+    from tnlib.graph.edge import Edge
+    from tnlib.graph.node import Node
+
+Pair = tuple["Node", "Node"]
 
 
 def split(
@@ -49,21 +52,18 @@ def split(
         raise ValueError(f"side must be 'left' or 'right', got {side!r}")
     left, right = node._positions(node1_axes), node._positions(node2_axes)
     batch = [axis for axis in range(node.rank) if axis not in left + right]
-    if not all(is_batch(node._stems[axis]) for axis in batch):
-        raise ValueError(
-            f"list every axis of {node} but batch axes, got {node1_axes}, {node2_axes}"
-        )
+    if not all(is_batch(node._base_names[axis]) for axis in batch):
+        raise ValueError(f"list every axis of {node} but batch axes: {node1_axes}, {node2_axes}")
     order = [*batch, *left, *right]
     op = ops.Split(len(batch), len(left), mode, side, rank, cum_percentage, cutoff)
-    a, b = apply(
-        op, [(node if order == list(range(node.rank)) else permute(node, order))._operand()]
-    )
-    axes = [(node._stems[axis], node._ports[axis]) for axis in order]
+    ordered = node if order == list(range(node.rank)) else permute(node, order)
+    a, b = apply(op, [ordered._operand()])
+    axes = [(node._base_names[axis], node._ports[axis]) for axis in order]
     shared, cut, ends = axes[: len(batch)], len(batch) + len(left), (Port(), Port())
     ends[0].join(ends[1])
     first = zip(*axes[:cut], ("split", ends[0]), strict=True)
     second = zip(*shared, ("split", ends[1]), *axes[cut:], strict=True)
-    return Node._result("split", node, a, *first), Node._result("split", node, b, *second)
+    return node._result("split", a, *first), node._result("split", b, *second)
 
 
 def _refactor(edge: Edge, mode: ops.SplitMode, *options: Any) -> Pair:
@@ -71,17 +71,9 @@ def _refactor(edge: Edge, mode: ops.SplitMode, *options: Any) -> Pair:
     nodes, merged = ends_of(edge), contract(edge)
     if nodes[0] is nodes[1]:
         raise ValueError(f"cannot factorize a bond from a node to itself: {edge}")
-    shared = {
-        name for name in nodes[0].axes_names if is_batch(name) and name in nodes[1].axes_names
-    }
-    own = [
-        [
-            axis
-            for axis, port in enumerate(merged._ports)
-            if port in node._ports and axis >= len(shared)
-        ]
-        for node in nodes
-    ]
+    shared = set(filter(is_batch, nodes[0].axes_names)) & set(nodes[1].axes_names)
+    rest = range(len(shared), merged.rank)
+    own = [[axis for axis in rest if merged._ports[axis] in node._ports] for node in nodes]
     results = []
     halves = split(merged, own[0], own[1], mode, *options)
     for node, half, new in zip(nodes, halves, (halves[0].rank - 1, len(shared)), strict=True):
@@ -90,7 +82,7 @@ def _refactor(edge: Edge, mode: ops.SplitMode, *options: Any) -> Pair:
             for port, name in zip(node._ports, node.axes_names, strict=True)
         ]
         result = permute(half, order)
-        result._name, result._stems = mode, node._stems
+        result._name, result._base_names = mode, node._base_names
         half._ports[new].owner = result
         results.append(result)
     return results[0], results[1]

@@ -1,6 +1,6 @@
 """Where the tensors of leaf nodes live: in attributes of their network, alone or packed.
 
-Nodes hold a ``Storage`` and look their tensor up on every use. So ``.to()``, ``functional_call``
+Nodes hold a ``Slot`` and look their tensor up on every use. So ``.to()``, ``functional_call``
 and ``load_state_dict`` work as they do on any module.
 """
 
@@ -9,32 +9,41 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tnlib.compiler import ops
+from tnlib.errors import ShapeError
+from tnlib.graph.axes import is_batch
 from tnlib.kernels.dense import unpack
+
+if TYPE_CHECKING:
+    from tnlib.graph.network import TensorNetwork
+    from tnlib.graph.node import Node
 
 # Optimizers work tensor by tensor. At this size their temporaries stay in cache and off mmap,
 # which makes Adam four times as fast on large models as one flat tensor would.
 SHARD_SIZE = 1 << 19
-SHARD_PREFIX = "weights_"
+_SHARD, _SHAPES = "weights_", "weight_shapes"  # Keys in a state dict.
+
+Place = tuple[int, tuple[int, ...]]  # An offset in a shard, and a shape.
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
-    """The place of a tensor. Nodes that share a tensor share this object.
+class Slot:
+    """Where a tensor is kept. Nodes that share a tensor share this object.
 
     Attributes:
-        key: Name of the network's parameter or buffer.
-        piece: If that is a packed parameter, the offset and shape of this tensor in it.
+        key: Name of the network's parameter or buffer. Empty while there is no tensor.
+        piece: If that parameter is a shard of a packed network, the tensor's place in it.
         n_nodes: How many nodes use it.
     """
 
-    key: str
-    piece: tuple[int, tuple[int, ...]] | None = None
+    key: str = ""
+    piece: Place | None = None
     n_nodes: int = 1
 
 
@@ -42,7 +51,7 @@ class _Replaced(nn.Parameter):
     """A parameter that its model no longer uses. Optimizers read ``grad``, and so are stopped."""
 
     @property
-    def grad(self) -> Any:  # type: ignore[override]
+    def grad(self) -> NoReturn:  # type: ignore[override]
         raise RuntimeError(
             "this parameter has been replaced in its model (by canonicalize, by loading other "
             "sizes, or by setting a node's tensor), so training it would change nothing; "
@@ -69,141 +78,252 @@ def retire(tensor: Tensor | None) -> None:
         tensor.__class__ = _Replaced
 
 
-def shard_groups(sizes: Sequence[int]) -> list[range]:
-    """Return which of the tensors with these sizes go into each shard."""
-    groups, start, total = [], 0, 0
-    for i, size in enumerate(sizes):
-        if total and total + size > SHARD_SIZE:
-            groups.append(range(start, i))
-            start, total = i, 0
-        total += size
-    return [*groups, range(start, len(sizes))] if sizes else []
+def attribute(module: nn.Module, name: str) -> Tensor:
+    """Like ``getattr``, which is slow for parameters."""
+    parameter = module._parameters.get(name)
+    return getattr(module, name) if parameter is None else parameter
 
 
-class TensorStore(nn.Module):
-    """The tensors of a network."""
+def piece_of(whole: Tensor, place: Place | None) -> Tensor:
+    """Return a node's part of a parameter, or of its gradient."""
+    if place is None:
+        return whole
+    offset, shape = place
+    return whole[offset : offset + math.prod(shape)].view(shape)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._shards: dict[str, list[Storage]]
-        self.__dict__["_shards"] = {}
 
-    def _whole(self, key: str) -> Tensor:
-        """Like ``getattr``, which is slow on modules."""
-        tensor = self._parameters.get(key)
-        tensor = self._buffers.get(key) if tensor is None else tensor  # type: ignore[assignment]
-        return getattr(self, key) if tensor is None else tensor
+def key_for(node: "Node") -> str:
+    return f"param_{node._name}" if node.is_parameter() else f"node_{node._name}"
 
-    def _read(self, storage: Storage) -> Tensor:
-        return piece_of(self._whole(storage.key), storage)
 
-    def _read_all(self, storages: Iterable[Storage]) -> list[Tensor]:
+def is_network(thing: object) -> "TypeGuard[TensorNetwork]":
+    return isinstance(thing, nn.Module) and isinstance(thing.__dict__.get("_storage"), Storage)
+
+
+class Storage:
+    """Keeps the tensors of a network's leaves in its parameters and buffers.
+
+    Attributes:
+        shards: The key of each flat parameter, and the slots that lie end to end in it.
+    """
+
+    def __init__(self, network: "TensorNetwork") -> None:
+        self.network = network
+        self.shards: dict[str, list[Slot]] = {}
+
+    def whole(self, slot: Slot) -> Tensor:
+        return attribute(self.network, slot.key)
+
+    def read(self, slot: Slot) -> Tensor:
+        return piece_of(attribute(self.network, slot.key), slot.piece)
+
+    def read_all(self, slots: Sequence[Slot]) -> list[Tensor]:
         """Read many tensors, with one split for each shard so that gradients stay cheap."""
-        pieces: dict[Storage, Tensor] = {}
-        tensors = []
-        for storage in storages:
-            if storage.piece and storage not in pieces:
-                views = self._pieces(
-                    storage.key, partial(unpack, flat=getattr(self, storage.key)), torch.unbind
-                )
-                pieces.update(zip(self._shards[storage.key], views, strict=True))
-            tensors.append(pieces[storage] if storage.piece else self._read(storage))
-        return tensors
+        pieces: dict[Slot, Tensor] = {}
+        for slot in slots:
+            if slot.piece and slot not in pieces:
+                pieces |= self.cut(slot.key, partial(unpack, flat=self.whole(slot)), torch.unbind)
+        return [pieces[slot] if slot.piece else self.whole(slot) for slot in slots]
 
-    def _shape_of(self, storage: Storage) -> tuple[int, ...]:
-        return storage.piece[1] if storage.piece else tuple(self._whole(storage.key).shape)
+    def cut(
+        self,
+        key: str,
+        split: Callable[[ops.Unpack], Iterable[T]],
+        unbind: Callable[[T], Iterable[T]],
+    ) -> dict[Slot, T]:
+        """Split a shard into runs of pieces with one shape, and unbind those."""
+        slots = self.shards[key]
+        runs = [(len(list(run)), shape) for shape, run in groupby(map(self.shape_of, slots))]
+        parts = split(ops.Unpack(tuple(shape if n == 1 else (n, *shape) for n, shape in runs)))
+        pieces: list[T] = []
+        for part, (n, _) in zip(parts, runs, strict=True):
+            pieces += [part] if n == 1 else unbind(part)
+        return dict(zip(slots, pieces, strict=True))
 
-    def _pieces(self, key: str, cut: Callable[..., Any], unbind: Callable[..., Any]) -> list[Any]:
-        """Cut a shard into runs of pieces with one shape, and unbind those."""
-        runs = [
-            (len(list(run)), shape)
-            for shape, run in groupby(map(self._shape_of, self._shards[key]))
-        ]
-        parts = cut(ops.Unpack(tuple(shape if n == 1 else (n, *shape) for n, shape in runs)))
-        return [
-            piece
-            for part, (count, _) in zip(parts, runs, strict=True)
-            for piece in ([part] if count == 1 else unbind(part, 0))
-        ]
+    def shape_of(self, slot: Slot) -> tuple[int, ...]:
+        return slot.piece[1] if slot.piece else tuple(self.whole(slot).shape)
 
-    def _put(self, name: str, tensor: Tensor, is_parameter: bool) -> str:
-        """Register a tensor under a free key, and return the key."""
-        key = key_for(name, is_parameter)
-        while key in self._parameters or key in self._buffers:
+    def owners(self) -> dict[Slot, "Node"]:
+        """Return the first node that uses each tensor."""
+        owners: dict[Slot, Node] = {}
+        for node in self.network._nodes.values():
+            if node._slot.key:
+                owners.setdefault(node._slot, node)
+        return owners
+
+    def packed_slots(self) -> list[Slot]:
+        return [slot for slots in self.shards.values() for slot in slots]
+
+    def put(self, node: "Node", tensor: Tensor) -> None:
+        """Register a tensor, as it is, under a free key for the slot of a node."""
+        key, parameters, buffers = key_for(node), self.network._parameters, self.network._buffers
+        while key in parameters or key in buffers:
             key += "_"
-        (self._parameters if is_parameter else self._buffers)[key] = tensor  # type: ignore[assignment]
-        return key
+        (parameters if node.is_parameter() else buffers)[key] = tensor  # type: ignore[assignment]
+        node._slot.key, node._slot.piece = key, None
 
-    def _take(self, storage: Storage) -> Tensor:
+    def take(self, slot: Slot) -> Tensor:
         """Unregister a tensor, and return it."""
-        if storage.piece:
-            self._unpack()
-        table = self._parameters if storage.key in self._parameters else self._buffers
-        return table.pop(storage.key)  # type: ignore[return-value]
+        if slot.piece:
+            self.unpack()
+        tensor, parameters = self.whole(slot), self.network._parameters
+        del (parameters if slot.key in parameters else self.network._buffers)[slot.key]
+        slot.key = ""
+        return tensor
 
-    def _replace(self, tensors: Mapping[Storage, Tensor]) -> None:
+    def release(self, node: "Node") -> None:
+        """Give a node an empty slot of its own."""
+        slot = node._slot
+        if slot.key:
+            node._shape = self.shape_of(slot)
+            if slot.n_nodes == 1:
+                retire(self.take(slot))
+        node._slot, slot.n_nodes = Slot(), slot.n_nodes - 1
+        self.network._changed()
+
+    def assign(self, node: "Node", tensor: Tensor) -> None:
+        """Give a leaf, and those that share its slot, a new tensor."""
+        slot, is_alike = node._slot, (tensor.dtype, tensor.device) == (node.dtype, node.device)
+        if not slot.key:
+            self.put(node, as_parameter(tensor) if node.is_parameter() else tensor)
+        elif slot.piece and (isinstance(tensor, nn.Parameter) or not is_alike):
+            self.unpack()
+            self._swap(slot, tensor)
+        else:
+            self.replace({slot: tensor})
+        if not is_alike:  # contract() may have asked the node for these.
+            self.network._changed()
+
+    def replace(self, tensors: Mapping[Slot, Tensor]) -> None:
         """Swap in new tensors, of any shapes. The parameters that held the old ones retire."""
-        packed = {storage: tensor for storage, tensor in tensors.items() if storage.piece}
-        if len(packed) == 1 and self._patch(*next(iter(packed.items()))):
-            packed = {}
-        if packed:
-            members = self._packed()
-            self._pack(dict(zip(members, self._read_all(members), strict=True)) | packed)
-        for storage, tensor in tensors.items():
-            if storage.key in self._buffers:
-                self._buffers[storage.key] = tensor
-            elif not storage.piece:
-                self._swap(storage.key, tensor)
+        packed = [slot for slot in tensors if slot.piece]
+        if len(packed) == 1 and tensors[packed[0]].shape == self.shape_of(packed[0]):
+            flat = self.whole(packed[0]).detach().clone()  # The other shards can stay.
+            piece_of(flat, packed[0].piece).copy_(tensors[packed[0]].detach())
+            self._swap(packed[0], flat)
+        elif packed:
+            slots = self.packed_slots()
+            pairs = zip(slots, self.read_all(slots), strict=True)
+            self.pack({slot: tensors.get(slot, old) for slot, old in pairs})
+        for slot, tensor in tensors.items():
+            if not slot.piece:
+                self._swap(slot, tensor)
 
-    def _swap(self, key: str, tensor: Tensor) -> None:
-        old = getattr(self, key)
-        if tensor is not old:
-            self._parameters[key] = as_parameter(tensor, old.requires_grad)
+    def _swap(self, slot: Slot, tensor: Tensor) -> None:
+        old = self.whole(slot)
+        if slot.key in self.network._buffers:
+            self.network._buffers[slot.key] = tensor
+        elif tensor is not old:
+            self.network._parameters[slot.key] = as_parameter(tensor, old.requires_grad)
             retire(old)
 
-    def _patch(self, storage: Storage, tensor: Tensor) -> bool:
-        """Replace one piece without packing everything again, if its shape stays."""
-        if tensor.shape != self._shape_of(storage):
-            return False
-        flat = getattr(self, storage.key).detach().clone()
-        piece_of(flat, storage).copy_(tensor.detach())
-        self._swap(storage.key, flat)
-        return True
-
-    def _packed(self) -> list[Storage]:
-        return [storage for members in self._shards.values() for storage in members]
-
-    def _pack(self, tensors: Mapping[Storage, Tensor]) -> None:
+    def pack(self, tensors: Mapping[Slot, Tensor]) -> None:
         """Store these tensors, which include all packed so far, end to end in a few parameters."""
-        storages, values = list(tensors), list(tensors.values())
-        old_keys = dict.fromkeys(storage.key for storage in storages)
-        old = [self._parameters[key] for key in old_keys if key in self._parameters]
-        trainable = not old or any(p is not None and p.requires_grad for p in old)
-        groups = shard_groups([tensor.numel() for tensor in values])
+        parameters, keys = self.network._parameters, {slot.key for slot in tensors}
+        old = [it for key, it in parameters.items() if key in keys and it is not None]
+        trainable = not old or any(parameter.requires_grad for parameter in old)
+        shards: list[dict[Slot, Place]] = []
+        offset = 0
+        for slot, tensor in tensors.items():
+            if not shards or offset + tensor.numel() > SHARD_SIZE:
+                shards, offset = [*shards, {}], 0
+            shards[-1][slot] = offset, tuple(tensor.shape)
+            offset += tensor.numel()
         with torch.inference_mode(False), torch.no_grad():
-            flats = [torch.cat([values[i].reshape(-1) for i in group]) for group in groups]
-        for key in old_keys:
-            retire(self._parameters.pop(key, None))
-        self._shards.clear()
-        for number, (group, flat) in enumerate(zip(groups, flats, strict=True)):
-            key, offset = f"{SHARD_PREFIX}{number}", 0
-            self._parameters[key] = nn.Parameter(flat, trainable)
-            self._shards[key] = [storages[i] for i in group]
-            for i in group:
-                storages[i].key, storages[i].piece = key, (offset, tuple(values[i].shape))
-                offset += values[i].numel()
+            flats = [torch.cat([tensors[slot].reshape(-1) for slot in shard]) for shard in shards]
+        for key in keys:
+            retire(parameters.pop(key, None))
+        self.shards = {f"{_SHARD}{number}": list(shard) for number, shard in enumerate(shards)}
+        for key, shard, flat in zip(self.shards, shards, flats, strict=True):
+            parameters[key] = nn.Parameter(flat, trainable)
+            for slot, place in shard.items():
+                slot.key, slot.piece = key, place
 
-    def _unpack(self) -> None:
-        raise NotImplementedError
+    def unpack(self) -> None:
+        slots, owners = self.packed_slots(), self.owners()
+        for slot, tensor in zip(slots, self.read_all(slots), strict=True):
+            self.put(owners[slot], as_parameter(tensor, self.whole(slot).requires_grad))
+        for key in self.shards:
+            retire(self.network._parameters.pop(key))
+        self.shards = {}
+        self.network._changed()
+
+    def check_shapes(self, shapes: Mapping[Slot, Sequence[int]]) -> None:
+        """Raise unless these shapes change nothing but whole bonds and batch axes."""
+        new = {node: shapes.get(node._slot, node._sizes()) for node in self.network._nodes.values()}
+        changed = [node for node, shape in new.items() if shape != node._sizes()]
+        for node in changed:
+            if len(new[node]) != node.rank:
+                raise ShapeError(f"node {node.name!r} has {node.rank} axes, got {tuple(new[node])}")
+        for node in changed:
+            axes = zip(node._ports, node.axes_names, node._sizes(), new[node], strict=True)
+            for port, name, need, size in axes:
+                if port.partner and (other := port.partner.owner):
+                    need = new.get(other, other._sizes())[other._ports.index(port.partner)]
+                if size != need and not is_batch(name):
+                    raise ShapeError(
+                        f"axis {name!r} of {node.name!r} needs size {need}, got {size}"
+                    )
+
+    def _shape_table(self) -> list[list[int]]:
+        """Return the shape of each packed tensor as a row, filled out with -1."""
+        shapes = [self.shape_of(slot) for slot in self.packed_slots()]
+        rank = max(map(len, shapes))
+        return [[*shape, *[-1] * (rank - len(shape))] for shape in shapes]
+
+    def save(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add to a state dict what it takes to cut the shards into nodes."""
+        if self.shards:
+            state[prefix + _SHAPES] = torch.tensor(self._shape_table(), device="cpu")
+
+    def is_all_in(self, state: Mapping[str, Tensor], prefix: str) -> bool:
+        keys = (prefix + key_for(node) for node in self.owners().values())
+        return prefix + _SHAPES in state or all(key in state for key in keys)
+
+    def adapt(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Resize the network for a state dict, and rewrite that in the network's own packing.
+
+        Raises:
+            ValueError: If the state does not fit. The network is then unchanged.
+        """
+        table, owners, packed = (
+            state.pop(prefix + _SHAPES, None),
+            self.owners(),
+            self.packed_slots(),
+        )
+        if self.shards.keys() - self.network._parameters.keys():
+            if table is not None and table.tolist() != self._shape_table():
+                raise ValueError("masked or parametrized weights cannot take nodes of other shapes")
+            return  # They cannot be cut into nodes, and load as they are.
+        keys = {it: prefix + (key_for(node) if it.piece else it.key) for it, node in owners.items()}
+        incoming = {slot: state.pop(key) for slot, key in keys.items() if key in state}
+        if table is not None:
+            slots = packed or [slot for slot, node in owners.items() if node.is_parameter()]
+            incoming.update(zip(slots, _unpacked(state, prefix, table, len(slots)), strict=True))
+        absent = [owners[slot].name for slot in packed if slot not in incoming]
+        if 0 < len(absent) < len(packed):
+            raise ValueError(f"a packed network loads all its nodes or none; missing: {absent[:5]}")
+
+        resized = {it: new.shape for it, new in incoming.items() if new.shape != self.shape_of(it)}
+        if resized:
+            self.check_shapes(resized)
+            self.replace({it: self.whole(it).new_empty(shape) for it, shape in resized.items()})
+            self.network._changed()
+        for key, slots in self.shards.items() if not absent else ():
+            state[prefix + key] = torch.cat([incoming[slot].reshape(-1) for slot in slots])
+        state.update({keys[slot]: tensor for slot, tensor in incoming.items() if not slot.piece})
 
 
-def key_for(name: str, is_parameter: bool) -> str:
-    return f"param_{name}" if is_parameter else f"node_{name}"
-
-
-def piece_of(whole: Tensor, storage: Storage) -> Tensor:
-    """Return the part of a parameter, or of its gradient, that ``storage`` stands for."""
-    if storage.piece is None:
-        return whole
-    offset, shape = storage.piece
-    return whole[offset : offset + math.prod(shape)].view(shape)
+def _unpacked(state: dict[str, Tensor], prefix: str, table: Tensor, count: int) -> list[Tensor]:
+    """Take the shards out of a state dict, and cut them by its table of shapes."""
+    if table.ndim != 2 or len(table) != count:
+        raise ValueError(f"expected the shapes of {count} nodes, got {tuple(table.shape)[:1]}")
+    shapes = [[size for size in row if size >= 0] for row in table.round().long().tolist()]
+    flats: list[Tensor] = []
+    while (key := f"{prefix}{_SHARD}{len(flats)}") in state:
+        flats.append(state.pop(key).reshape(-1))
+    sizes, stored = [math.prod(shape) for shape in shapes], sum(map(len, flats))
+    if sum(sizes) != stored or 0 in sizes:
+        raise ValueError(f"{_SHAPES} describes {sum(sizes)} weights, but {stored} are stored")
+    pieces = torch.cat(flats).split(sizes)
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]

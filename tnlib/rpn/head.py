@@ -10,7 +10,6 @@ from tnlib.arguments import saved
 from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
-from tnlib.graph.replay import in_parts
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
@@ -183,15 +182,9 @@ class RPNHead(TensorNetwork):
             return self._replay("contract", expansion.finished_factors(x))
         return self._replay("contract", expansion.factors(expansion.preprocess.applied(x)))
 
-    def _product_within_budget(self, x: Tensor) -> Tensor:
-        per_sample = max(self._features.sizes) * x.element_size()
-        if per_sample * x.shape[0] <= self.memory_budget:
-            return self._product(x)
+    def _keeps_samples_apart(self) -> bool:
         norms = [m for m in self.expansion.modules() if isinstance(m, nn.BatchNorm1d)]
-        mixes = any(norm.training or not norm.track_running_stats for norm in norms)
-        if mixes or per_sample > self.memory_budget:
-            raise MemoryError(self._over_budget(readable_bytes(per_sample * x.shape[0])))
-        return in_parts(self._product, [x], self.memory_budget // per_sample)
+        return not any(norm.training or not norm.track_running_stats for norm in norms)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not isinstance(x, Tensor):
@@ -201,7 +194,8 @@ class RPNHead(TensorNetwork):
         batch, x = x.shape[:-1], inputs.cast(x, self._like().dtype)
         x = x if len(batch) == 1 else x.reshape(math.prod(batch), self.m)
         x = self.preprocess.applied(x)
-        y = self._product_within_budget(x)
+        n_bytes = x.shape[0] * max(self._features.sizes) * x.element_size()
+        y = self._within_budget(self._product, [x], n_bytes, self._keeps_samples_apart)
         y = y if (bias := self.bias) is None else y + bias
         y = y if isinstance(self.remainder, ZeroRemainder) else y + self.remainder(x)
         y = self.postprocess.applied(y).contiguous()
