@@ -260,6 +260,14 @@ def test_provenance_goes_with_the_weights(path):
         )
 
 
+def test_an_older_file_of_one_wrapped_layer_has_seen_unknown_data(path):
+    tn.save(nn.Sequential(nn.Linear(2, 2)), path)
+    header, tensors = files.read(path)
+    del header["provenance"]
+    files.write(path, header, tensors)
+    assert seen_by(tn.load(path)).is_partial
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_save_replaces_only_regular_files(tmp_path):
     os.mkfifo(tmp_path / "pipe")

@@ -1,16 +1,16 @@
 """Saving and loading models."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tnlib.checkpoint import architecture, attachments, files
+from tnlib.checkpoint import attachments, files
+from tnlib.checkpoint.architecture import Undescribable, build, describe, saved_arguments
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
-from tnlib.checkpoint.codec import Json, decode, encode
-from tnlib.checkpoint.files import PathLike
+from tnlib.checkpoint.files import Header, Json, PathLike, decode, encode
 from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
@@ -18,64 +18,9 @@ from tnlib.graph import TensorNetwork
 from tnlib.models import MPOLinear
 from tnlib.provenance import Provenance, provenance_of, update_provenance
 
+State = Mapping[str, Tensor]
 _TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
-Header = Mapping[str, Any]
 _NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
-_BAD_CONTENT = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-def _blank(header: Header) -> nn.Module:
-    """Build on the meta device, where declared sizes cost nothing until tensors confirm them."""
-    with torch.device("meta"):
-        model = architecture.build(header["architecture"])
-        attachments.reparametrize(model, header.get("reparametrized", []))
-    return model
-
-
-def model_header(model: nn.Module) -> dict[str, Any]:
-    """Return the part of a file's header that describes the model."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    modules, entries = named_modules(model), outline(model)
-    known = [(name, provenance_of(module)) for name, module in modules]
-    header: dict[str, Any] = {
-        "class": entries[""]["class"],
-        "outline": entries,
-        "tensorized": {
-            name: architecture.saved_arguments(m)
-            for name, m in modules
-            if name and type(m) is MPOLinear
-        },
-        "reparametrized": attachments.reparametrizations(model),
-        "tied": attachments.ties(model),
-        "frozen": [plain(name) for name, p in model.named_parameters() if not p.requires_grad],
-        "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
-    }
-    hooks = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
-    # A reader of format 1 would drop all three without a word.
-    header["format"] = 2 if hooks or header["tied"] or header["reparametrized"] else 1
-    try:
-        header["architecture"] = architecture.describe(model)
-        _load_state(_blank(header), model_state(model.state_dict()), assign=True)
-        reasons = hooks
-    except architecture.Undescribable as error:
-        reasons = [str(error)]
-    except (RuntimeError, ValueError, LookupError):
-        reasons = ["parts that were changed after it was built"]
-    return {**header, "architecture": None, "reason": reasons[0]} if reasons else header
-
-
-def model_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors that belong to the model, named as if none of it were compiled."""
-    return {plain(name): t for name, t in tensors.items() if not name.startswith(_TRAINING_PREFIX)}
 
 
 def save(model: nn.Module, path: PathLike) -> None:
@@ -84,7 +29,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     tnlib's models and torch's common layers are saved with their architecture. Of any other
     module, or one with hooks, only the weights are, and ``load`` needs ``into=``.
     """
-    files.write(path, model_header(model), model_state(model.state_dict()))
+    files.write(path, _header(model), model_state(model.state_dict()))
 
 
 def save_run(model: nn.Module, path: PathLike, state: object) -> None:
@@ -99,21 +44,16 @@ def save_run(model: nn.Module, path: PathLike, state: object) -> None:
         tensors[name] = value
         return {"tensor": name}
 
-    files.write(path, {**model_header(model), "training": encode(state, store)}, tensors)
+    files.write(path, {**_header(model), "training": encode(state, store)}, tensors)
 
 
-def read_run(path: PathLike) -> tuple[dict[str, Json], dict[str, Tensor], Any]:
+def read_run(path: PathLike) -> tuple[Header, dict[str, Tensor], Json]:
     """Return the header, the model's tensors and the state of a file from ``save_run``."""
     header, tensors = files.read(path)
     if "training" not in header:
-        raise CheckpointError(
-            f"{path} is a model, but no checkpoint of fit; load it with tnlib.load"
-        )
-    return (
-        header,
-        model_state(tensors),
-        decode(header["training"], lambda it: tensors[it["tensor"]]),
-    )
+        raise CheckpointError(f"{path} is a model, but no checkpoint of fit; use tnlib.load")
+    state = decode(header["training"], lambda value: tensors[value["tensor"]])
+    return header, model_state(tensors), state
 
 
 def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = None) -> nn.Module:
@@ -129,80 +69,119 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
     state = model_state(tensors)
-    model = _rebuilt(path, header, state) if into is None else fill(path, into, state, header)
+    if into is not None:
+        model = fill(path, into, state, header)
+    elif header.get("architecture") is None:
+        raise CheckpointError(
+            f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build "
+            f"because it has {header.get('reason')}; build it, and call load(path, into=model)"
+        )
+    else:
+        with _refusing(f"{path} describes no valid model"):
+            model = _blank(header)
+            _load_state(model, state, assign=True)
+            _finish(model, header)
     attachments.recompute_weights(model if target is None else model.to(target))
     return model.eval()
 
 
-def first_difference(header: Header, model: nn.Module, *, adaptable: bool = False) -> str | None:
-    """Name the first difference between the architectures of a file and a model, if there is one.
-
-    Args:
-        header: The file's, from ``files.read``.
-        model: Any module.
-        adaptable: Whether to allow what loading adapts to, such as other bonds or packing.
-    """
-    saved = header.get("outline")
-    if saved is None and header.get("architecture") is not None:
-        saved = outline(_blank(header))
-    return (
-        None if saved is None else difference(saved, outline(model), ADAPTABLE if adaptable else ())
-    )
+def model_state(tensors: State) -> dict[str, Tensor]:
+    """Return the tensors that belong to the model, named as if none of it were compiled."""
+    return {plain(name): t for name, t in tensors.items() if not name.startswith(_TRAINING_PREFIX)}
 
 
-def fill(
-    path: PathLike, model: nn.Module, state: Mapping[str, Tensor], header: Header | None = None
-) -> nn.Module:
+def first_difference(header: Header, model: nn.Module, ignored: Collection[str] = ()) -> str | None:
+    """Name the first difference between the architectures of a file and a model, if there is one."""
+    saved = header.get("outline") or (header.get("architecture") and outline(_blank(header)))
+    return difference(saved, outline(model), ignored) if saved else None
+
+
+def fill(path: PathLike, model: nn.Module, state: State, header: Header | None = None) -> nn.Module:
     """Load a state dict whole or not at all, by trying it on a copy first.
 
     With the file's header, the model is checked against that, and takes its attachments.
     """
     for target in (copy_of(model), model):
-        try:
+        with _refusing(f"{path} does not fit this model"):
             if header is not None:
                 _prepare(target, header)
-            _check_ties(target, state)
             _load_state(target, state)
             if header is not None:
                 _finish(target, header)
-        except _BAD_CONTENT as error:
-            raise CheckpointError(f"{path} does not fit this model: {_one_line(error)}") from error
     return model
 
 
-def _load_state(model: nn.Module, state: Mapping[str, Tensor], assign: bool = False) -> None:
+@contextmanager
+def _refusing(cause: str) -> Iterator[None]:
+    """A header may hold anything, so building from it may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{cause}: {' '.join(str(error).split()):.500}") from error
+
+
+def _header(model: nn.Module) -> Header:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    modules, entries = named_modules(model), outline(model)
+    known = [(name, provenance_of(module)) for name, module in modules]
+    layers = [(name, module) for name, module in modules if type(module) is MPOLinear]
+    header: Header = {
+        "class": entries[""]["class"],
+        "outline": entries,
+        "tensorized": {name: saved_arguments(layer) for name, layer in layers if name},
+        "reparametrized": attachments.reparametrizations(model),
+        "tied": attachments.ties(model),
+        "frozen": [plain(name) for name, p in model.named_parameters() if not p.requires_grad],
+        "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
+    }
+    reasons = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
+    # A reader of format 1 would drop all three without a word.
+    header["format"] = 2 if reasons or header["tied"] or header["reparametrized"] else 1
+    try:
+        header["architecture"] = describe(model)
+        _load_state(_blank(header), model_state(model.state_dict()), assign=True)
+    except Undescribable as error:
+        reasons = [str(error)]
+    except (RuntimeError, ValueError, LookupError):
+        reasons = ["parts that were changed after it was built"]
+    return {**header, "architecture": None, "reason": reasons[0]} if reasons else header
+
+
+def _blank(header: Header) -> nn.Module:
+    """Build on the meta device, where declared sizes cost nothing until tensors confirm them."""
+    with torch.device("meta"):
+        model = build(header["architecture"])
+        attachments.reparametrize(model, header.get("reparametrized", []))
+    return model
+
+
+def _load_state(model: nn.Module, state: State, assign: bool = False) -> None:
+    for names in attachments.ties(model):
+        tensors = [state[name] for name in names if name in state]
+        if not all(torch.equal(tensors[0], other) for other in tensors[1:]):
+            raise ValueError(f"{' and '.join(names)} are tied in the model, but differ in the file")
     model.load_state_dict(attachments.in_own_names(model, state), assign=assign)
 
 
 def _prepare(model: nn.Module, header: Header) -> None:
     """Change a model's structure as the saved one's was changed after it was built."""
-    for name, config in header.get("tensorized", {}).items():
-        _tensorize_layer(model, plain(name), config)
+    for name, arguments in header.get("tensorized", {}).items():
+        layer = dict(named_modules(model)).get(plain(name))
+        sizes = arguments["out_features"], arguments["in_features"]
+        if isinstance(layer, nn.Linear) and layer.weight.shape == sizes:
+            smallest = MPOLinear(**{**arguments, "rank": 1}).to(layer.weight)
+            attachments.take_hooks(smallest, layer)
+            model.set_submodule(plain(name), smallest)
     attachments.reparametrize(model, header.get("reparametrized", []))
-    if found := first_difference(header, model, adaptable=True):
+    if found := first_difference(header, model, ADAPTABLE):
         raise ValueError(found)
     modules = dict(named_modules(model))
     for full in header.get("frozen", []):
         path, _, name = plain(full).rpartition(".")
-        network = modules[path]
-        if isinstance(network, TensorNetwork) and name not in network._parameters:
-            (network.unpack if network.packed else network.pack)()
-
-
-def _tensorize_layer(model: nn.Module, name: str, config: dict[str, Any]) -> None:
-    layer = dict(named_modules(model)).get(name)
-    sizes = config["out_features"], config["in_features"]
-    if isinstance(layer, nn.Linear) and layer.weight.shape == sizes:
-        smallest = MPOLinear(**{**config, "rank": 1}).to(layer.weight)  # type: ignore[arg-type]
-        attachments.take_hooks(smallest, layer)
-        model.set_submodule(name, smallest)
-
-
-def _check_ties(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    for names in attachments.ties(model):
-        tensors = [state[name] for name in names if name in state]
-        if not all(torch.equal(tensors[0], other) for other in tensors[1:]):
-            raise ValueError(f"{' and '.join(names)} are tied in the model, but differ in the file")
+        owner = modules[path]  # Only its other packing may have a parameter of this name.
+        if isinstance(owner, TensorNetwork) and name not in dict(owner.named_parameters()):
+            (owner.unpack if owner.packed else owner.pack)()
 
 
 def _finish(model: nn.Module, header: Header) -> None:
@@ -214,26 +193,7 @@ def _finish(model: nn.Module, header: Header) -> None:
         if plain(name) in frozen:
             parameter.requires_grad_(False)
     known, blank = header.get("provenance", _NO_PROVENANCE), asdict(Provenance())
-    for name, module in named_modules(model):
+    for name, module in reversed(named_modules(model)):  # A wrapper has the last word.
         facts = {key: known.get(name, {}).get(key, value) for key, value in blank.items()}
         if facts != asdict(provenance_of(module)):
             update_provenance(module, **facts)
-
-
-def _rebuilt(path: PathLike, header: Header, state: dict[str, Tensor]) -> nn.Module:
-    if header.get("architecture") is None:
-        raise CheckpointError(
-            f"{path} holds the weights of a {header.get('class')}, which tnlib cannot build "
-            f"because it has {header.get('reason')}; build it, and call load(path, into=model)"
-        )
-    try:
-        model = _blank(header)
-        _load_state(model, state, assign=True)
-        _finish(model, header)
-    except _BAD_CONTENT as error:
-        raise CheckpointError(f"{path} describes no valid model: {_one_line(error)}") from error
-    return model
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:500]

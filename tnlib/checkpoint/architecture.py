@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from tnlib import embeddings, models, rpn
 from tnlib.arguments import arguments_of
 from tnlib.checkpoint.attachments import uncompiled
-from tnlib.checkpoint.codec import Json, decode, encode
+from tnlib.checkpoint.files import Json, decode, encode
 from tnlib.graph import TensorNetwork
 from tnlib.rpn.parts import Processing
 
@@ -30,14 +30,10 @@ class Undescribable(Exception):
 @cache
 def _classes() -> dict[str, type[nn.Module]]:
     found = {f"nn.{name}": getattr(nn, name) for name in _TORCH_CLASSES.split()}
-    for package in (embeddings, models, rpn):
-        for name, kind in vars(package).items():
-            if (
-                inspect.isclass(kind)
-                and issubclass(kind, nn.Module)
-                and kind.__module__.startswith("tnlib.")
-            ):
-                found[f"{package.__name__.removeprefix('tnlib.')}.{name}"] = kind
+    for prefix, package in {"embeddings": embeddings, "models": models, "rpn": rpn}.items():
+        for name, kind in inspect.getmembers(package, inspect.isclass):
+            if issubclass(kind, nn.Module) and kind.__module__.startswith("tnlib."):
+                found[f"{prefix}.{name}"] = kind
     return found
 
 

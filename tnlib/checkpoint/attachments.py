@@ -6,7 +6,7 @@ A state dict shows none of these. Names here are *plain*: they skip ``torch.comp
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar
@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
 
+from tnlib.checkpoint.files import Json
+
 Module = TypeVar("Module", bound=nn.Module)
 
 _COMPILED = "_orig_mod"  # The only child of a wrapper from torch.compile.
 _HOOK_TABLES = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
 _KNOWN_HOOKS = (prune.BasePruningMethod, WeightNorm)
-_REPARAMETRIZATIONS: dict[str, Any] = {
+_REPARAMETRIZATIONS: dict[str, Callable[..., object]] = {
     "mask": prune.identity,
     "weight_norm": parametrizations.weight_norm,
     "weight_norm_hook": nn.utils.weight_norm,
@@ -39,7 +41,7 @@ def uncompiled(module: Any) -> Any:
     return module
 
 
-def running_eagerly(model: nn.Module) -> AbstractContextManager[Any]:
+def running_eagerly(model: nn.Module) -> AbstractContextManager[object]:
     """Switch compilation off, for work on many short-lived copies that would each be compiled."""
     is_needed = any(map(is_compiled, model.modules()))  # Importing the compiler takes seconds.
     return torch.compiler.set_stance("force_eager") if is_needed else nullcontext()
@@ -57,11 +59,8 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 def in_own_names(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename a state dict with plain names, so that ``model.load_state_dict`` takes it."""
     own = {plain(name): name for name, _ in model.named_modules(remove_duplicate=False)}
-    parts = {key: key.rpartition(".") for key in state}
-    return {
-        f"{own.get(path, path)}.{name}".lstrip("."): state[key]
-        for key, (path, _, name) in parts.items()
-    }
+    parts = [(*key.rpartition("."), tensor) for key, tensor in state.items()]
+    return {f"{own.get(path, path)}.{name}".lstrip("."): it for path, _, name, it in parts}
 
 
 def ties(model: nn.Module) -> list[list[str]]:
@@ -77,23 +76,21 @@ def ties(model: nn.Module) -> list[list[str]]:
 def own_parameters(model: nn.Module) -> set[int]:
     """Return the ids of the parameters that are registered only once."""
     tied = {name for names in ties(model) for name in names}
-    return {
-        id(parameter) for name, parameter in model.named_parameters() if plain(name) not in tied
-    }
+    return {id(it) for name, it in model.named_parameters() if plain(name) not in tied}
 
 
 def tie(model: nn.Module, names: list[str]) -> None:
     """Put the tensor that has the first name in the places of the others."""
     modules = dict(named_modules(model))
     (path, _, name), *others = [full.rpartition(".") for full in names]
-    tensor = {**modules[path]._parameters, **modules[path]._buffers}[name]
+    tensor = getattr(modules[path], name)
     for path, _, name in others:
-        if getattr(modules[path], name).shape != tensor.shape:  # type: ignore[union-attr]
+        if getattr(modules[path], name).shape != tensor.shape:
             raise ValueError(f"{names} are tied, but differ in shape")
-        setattr(modules[path], name, tensor)  # type: ignore[arg-type]
+        setattr(modules[path], name, tensor)
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -111,11 +108,11 @@ def take_hooks(module: nn.Module, source: nn.Module) -> None:
     vars(module).update({name: copy.copy(vars(source)[name]) for name in _HOOK_TABLES})
 
 
-def reparametrizations(model: nn.Module) -> list[dict[str, Any]]:
+def reparametrizations(model: nn.Module) -> list[dict[str, Json]]:
     """Describe torch's pruning masks and weight norms, which a file can rebuild."""
     found = []
     for path, module in model.named_modules():
-        own: list[tuple[str, dict[str, Any]]] = []
+        own: list[tuple[str, dict[str, Json]]] = []
         if not is_compiled(module) and parametrize.is_parametrized(module):
             for name, steps in module.parametrizations.items():  # type: ignore[union-attr,operator]
                 if [type(step) for step in steps] == [parametrizations._WeightNorm]:
@@ -129,7 +126,7 @@ def reparametrizations(model: nn.Module) -> list[dict[str, Any]]:
     return found
 
 
-def reparametrize(model: nn.Module, wanted: list[dict[str, Any]]) -> None:
+def reparametrize(model: nn.Module, wanted: list[dict[str, Json]]) -> None:
     """Apply those of the described masks and weight norms that a model lacks."""
     modules, present = dict(named_modules(model)), reparametrizations(model)
     with warnings.catch_warnings():

@@ -4,11 +4,12 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -17,6 +18,37 @@ from tnlib.errors import CheckpointError
 
 _FORMATS = ("1", "2")
 PathLike = str | os.PathLike[str]
+Json = Any  # Whatever json.loads returns.
+Header = dict[str, Json]
+
+
+def encode(value: object, other: Callable[[object], Json]) -> Json:
+    """Return JSON that tags containers, as in ``{"tuple": [1, 2]}``. ``other`` tags all else."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):  # As pairs, because an optimizer's keys are not text.
+        pairs = encode([list(pair) for pair in value.items()], other)
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple):
+        items = [encode(item, other) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    return value if isinstance(value, int | float | str | None) else other(value)
+
+
+def decode(value: Json, other: Callable[[Json], object]) -> Any:
+    """Invert ``encode``. A ``"dict"`` may also hold a JSON object."""
+    match value:
+        case list():
+            return [decode(item, other) for item in value]
+        case {"tuple": items}:
+            return tuple(decode(items, other))
+        case {"dict": dict(named)}:
+            return {name: decode(item, other) for name, item in named.items()}
+        case {"dict": pairs}:
+            return dict(decode(pairs, other))
+        case {"counter": pairs}:
+            return Counter(dict(decode(pairs, other)))
+    return other(value) if isinstance(value, dict) else value
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -54,7 +86,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write(path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> None:
     """Write a file in the header's format. Complex tensors are stored with a last axis of 2."""
     stored = {}
     for name, tensor in tensors.items():
@@ -62,18 +94,13 @@ def write(path: PathLike, header: dict[str, Any], tensors: Mapping[str, Tensor])
             raise TypeError(f"only tensors can be saved, and {name!r} is a {type(tensor).__name__}")
         own = tensor.detach().resolve_conj().cpu().clone(memory_format=torch.contiguous_format)
         stored[name] = torch.view_as_real(own) if own.is_complex() else own
-    text = json.dumps(
-        {**header, "complex": [name for name, t in tensors.items() if t.is_complex()]}
-    )
-    metadata = {
-        "tnlib_format": str(header.get("format", 1)),
-        "header": text,
-        "crc32": _checksum(text, stored),
-    }
+    text = json.dumps({**header, "complex": [key for key, t in tensors.items() if t.is_complex()]})
+    version = str(header.get("format", 1))
+    metadata = {"tnlib_format": version, "header": text, "crc32": _checksum(text, stored)}
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
 
-def read(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
     """Return a file's header, and its tensors on the CPU."""
     file = Path(path).expanduser()
     with file.open("rb") as stream:  # Also gives Python's own errors for a missing file.
@@ -92,16 +119,12 @@ def read(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
     header = json.loads(metadata["header"])
-    return header, tensors | {
-        name: torch.view_as_complex(tensors[name]) for name in header["complex"]
-    }
+    tensors |= {name: torch.view_as_complex(tensors[name]) for name in header["complex"]}
+    return header, tensors
 
 
 def _check_version(path: PathLike, version: str | None) -> None:
     if version is None:
         raise CheckpointError(f"{path} is a safetensors file, but tnlib.save did not write it")
     if version not in _FORMATS:
-        raise CheckpointError(
-            f"{path} has format {version[:20]}, and this tnlib reads formats up to "
-            f"{_FORMATS[-1]}; upgrade tnlib"
-        )
+        raise CheckpointError(f"{path} has format {version:.20}, which is too new; upgrade tnlib")

@@ -4,21 +4,22 @@ An outline has an entry for each submodule: its class, the constructor arguments
 attributes, and its hooks. Unlike an architecture, it cannot be built.
 """
 
-from collections.abc import Collection
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from tnlib.checkpoint.architecture import saved_arguments
 from tnlib.checkpoint.attachments import hook_names, is_compiled, name_of, named_modules
+from tnlib.checkpoint.files import Json
 from tnlib.graph import TensorNetwork
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.rpn import Reconciliation
 
-Outline = dict[str, dict[str, Any]]
+Outline = dict[str, dict[str, Json]]
 
 # Arguments that loading overrides, or that do not change what a model computes in eval mode.
 ADAPTABLE = (
@@ -28,6 +29,7 @@ ADAPTABLE = (
 
 
 def outline(model: nn.Module) -> Outline:
+    """Return the entry of each submodule, by its plain name."""
     entries: Outline = {}
     for path, module in named_modules(model):
         entry = entries.setdefault(path, {"hooks": []})
@@ -42,7 +44,7 @@ def outline(model: nn.Module) -> Outline:
     return entries
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
+def _settings(module: nn.Module) -> dict[str, Json]:
     try:
         settings = {**saved_arguments(module), "rewired": False}
     except ValueError:
@@ -56,18 +58,16 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return {name: _as_json(value) for name, value in settings.items()}
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Json:
     """Keep numbers and text, and name all else. Submodules have entries of their own."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
+    if isinstance(value, np.generic | int | float | str | None):
+        return value.item() if isinstance(value, np.generic) else value
     return "a module" if isinstance(value, nn.Module) else name_of(value)
 
 
-def _embedded_values(embedding: Any) -> list[float] | None:
+def _embedded_values(embedding: Callable[[Tensor], Tensor] | None) -> list[float] | None:
     """Return a few values of an embedding that is a fixed function, whose name says little."""
     if embedding is None or isinstance(getattr(embedding, "__self__", embedding), nn.Module):
         return None
@@ -90,24 +90,13 @@ def difference(saved: Outline, own: Outline, ignored: Collection[str] = ()) -> s
         classes = [entry.get("class", "missing") for entry in (theirs, ours)]
         if classes[0] != classes[1]:
             return f"{place} is {classes[0]} in the file, but {classes[1]} in the model"
-        for hook in theirs["hooks"]:
-            if theirs["hooks"].count(hook) > ours["hooks"].count(hook):
-                return f"{place} has the hook {hook} in the file, but not in the model"
+        if missing := list(Counter(theirs["hooks"]) - Counter(ours["hooks"])):
+            return f"{place} has the hook {missing[0]} in the file, but not in the model"
         for name, value in theirs["settings"].items():
-            given = ours["settings"].get(name, value)  # Other releases keep other arguments.
-            if name not in ignored and not _agree(value, given):
-                return (
-                    f"{place} has {name}={value!s:.60} in the file, but {given!s:.60} in the model"
-                )
-        values = theirs.get("embedded"), ours.get("embedded")
-        if None not in values and not _are_close(*values):
+            now = ours["settings"].get(name, value)  # Other releases keep other arguments.
+            if name not in ignored and value != now and str(value) != str(now):  # NaN is not NaN.
+                return f"{place} has {name}={value!s:.60} in the file, but {now!s:.60} in the model"
+        a, b = theirs.get("embedded"), ours.get("embedded")
+        if a and b and not (len(a) == len(b) and np.allclose(a, b, 1e-4, 1e-6, equal_nan=True)):
             return f"the embedding of {place} gives other values than the file's"
     return None
-
-
-def _agree(first: Any, second: Any) -> bool:
-    return first == second or str(first) == str(second)  # NaN equals nothing but as text.
-
-
-def _are_close(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and np.allclose(first, second, 1e-4, 1e-6, equal_nan=True)

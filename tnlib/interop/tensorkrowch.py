@@ -53,25 +53,17 @@ def from_tensorkrowch(
         embedding: The embedding for the new model to apply itself.
     """
     found = {int(match[1]): t for key, t in state_dict.items() if (match := _CORE.fullmatch(key))}
-    strange = [
-        key for key in state_dict if not _CORE.fullmatch(key) and key not in (_STACK, *_ENDS)
-    ]
+    strange = [key for key in state_dict if not (_CORE.fullmatch(key) or key in (_STACK, *_ENDS))]
     ends = [state_dict[key] for key in _ENDS if key in state_dict]
-    is_whole = (
-        len(found) == 1 if _STACK in state_dict else bool(found) and max(found) == len(found) - 1
-    )
+    is_whole = len(found) == (1 if _STACK in state_dict else max(found, default=0) + 1)
     if strange or len(ends) == 1 or not is_whole or any(core.ndim != 3 for core in found.values()):
-        raise ValueError(
-            "expected the state dict of TensorKrowch's MPSLayer, got the keys "
-            f"{(strange or list(state_dict))[:5]}"
-        )
+        keys = (strange or list(state_dict))[:5]
+        raise ValueError(f"expected the state dict of TensorKrowch's MPSLayer, got the keys {keys}")
     cores = [found[site] for site in sorted(found)]
     if _STACK in state_dict:
         ((site, output),) = found.items()
         if out_position not in (None, site):
-            raise ValueError(
-                f"the state dict has its output at site {site}, got out_position={out_position}"
-            )
+            raise ValueError(f"the output is at site {site}, got out_position={out_position}")
         out_position, cores = site, list(state_dict[_STACK])
         cores.insert(site, output)
         chain = _unpadded([*ends[:1], *cores, *ends[1:]], not ends)
