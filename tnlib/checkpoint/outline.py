@@ -4,7 +4,6 @@ An outline has an entry for each submodule: its class, the constructor arguments
 attributes, and its hooks. Unlike an architecture, it cannot be built.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -90,8 +89,9 @@ def difference(saved: Outline, own: Outline, ignored: Collection[str] = ()) -> s
         classes = [entry.get("class", "missing") for entry in (theirs, ours)]
         if classes[0] != classes[1]:
             return f"{place} is {classes[0]} in the file, but {classes[1]} in the model"
-        if missing := list(Counter(theirs["hooks"]) - Counter(ours["hooks"])):
-            return f"{place} has the hook {missing[0]} in the file, but not in the model"
+        for hook in theirs["hooks"]:
+            if theirs["hooks"].count(hook) > ours["hooks"].count(hook):
+                return f"{place} has the hook {hook} in the file, but not in the model"
         for name, value in theirs["settings"].items():
             now = ours["settings"].get(name, value)  # Other releases keep other arguments.
             if name not in ignored and value != now and str(value) != str(now):  # NaN is not NaN.

@@ -1,6 +1,7 @@
 """The RPN head."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tnlib.graph.node import Device
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
-from tnlib.rpn.parts import Part, Processing, Steps
+from tnlib.rpn.parts import AnyPart, Processing, Steps
 from tnlib.rpn.reconciliations import Factor, IdentityReconciliation, Reconciliation, initial_values
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
 from tnlib.sizes import positive, readable_bytes
@@ -74,20 +75,18 @@ class RPNHead(TensorNetwork):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.m = positive("m", m)
-        self.n = positive("n", n)
+        self.m, self.n = positive("m", m), positive("n", n)
         self.channels = positive("channels", channels, _MOST_CHANNELS)
         self.memory_budget = positive("memory_budget", memory_budget)
         self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
-        self.expansion = _part("expansion", expansion, Expansion, IdentityExpansion)
-        self.reconciliation = _part(
-            "reconciliation", reconciliation, Reconciliation, IdentityReconciliation
-        )
-        self.remainder = _part("remainder", remainder, Remainder, ZeroRemainder)
+        self.expansion = _claimed(expansion, Expansion, IdentityExpansion)
+        self.reconciliation = _claimed(reconciliation, Reconciliation, IdentityReconciliation)
+        self.remainder = _claimed(remainder, Remainder, ZeroRemainder)
 
         self._features, self._normalizes = _features_of(self.expansion, m)
         factors = self.reconciliation.factors_for(n, self._features)
-        self._check_budget(factors, dtype)
+        largest = max(*self._features.sizes, *[math.prod(it.shape) for it in factors.values()])
+        self.check_budget(largest * (dtype or torch.get_default_dtype()).itemsize)
         self.expansion.bind(m)
         self.remainder.bind(m, n)
         self.preprocess.bind(m)
@@ -111,10 +110,6 @@ class RPNHead(TensorNetwork):
             value.bind(self.m)
         super().__setattr__(name, value)
 
-    def _check_budget(self, factors: dict[str, Factor], dtype: torch.dtype | None) -> None:
-        counts = [*self._features.sizes, *[math.prod(f.shape) for f in factors.values()]]
-        self.check_budget(max(counts) * (dtype or torch.get_default_dtype()).itemsize)
-
     def _over_budget(self, needed: str) -> str:
         return (
             f"{self.expansion} with {self.reconciliation}, from {self.m} inputs to "
@@ -124,10 +119,10 @@ class RPNHead(TensorNetwork):
         )
 
     def _add_weight(self, factors: dict[str, Factor], channel: int) -> dict[str, Node]:
-        nodes, dangling = {}, {}  # type: ignore[var-annotated]
-        for name, values in initial_values(
-            factors, self._features.size, self.reconciliation.gain
-        ).items():
+        nodes: dict[str, Node] = {}
+        dangling: dict[str, Node] = {}
+        size, gain = self._features.size, self.reconciliation.gain
+        for name, values in initial_values(factors, size, gain).items():
             kind, axes = ParamNode if factors[name].trainable else Node, list(factors[name].axes)
             nodes[name] = node = kind(None, axes, f"{name}_({channel})", self, tensor=values)
             for axis in axes:
@@ -139,9 +134,7 @@ class RPNHead(TensorNetwork):
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. A pruned weight is trained already, and gets a gentler one."""
         planned = self.reconciliation.factors_for(self.n, self._features)
-        is_pruned = any(
-            node.shape != planned[name].shape for name, node in self._channels[0].items()
-        )
+        is_pruned = any(it.shape != planned[name].shape for name, it in self._channels[0].items())
         return self.reconciliation.suggested_lr * (0.15 if is_pruned else 1)
 
     def factor_nodes(self, channel: int = 0) -> dict[str, Node]:
@@ -149,7 +142,7 @@ class RPNHead(TensorNetwork):
         return dict(self._channels[channel])
 
     def weight(self, channel: int = 0) -> Factorized:
-        """Return one channel's weight, without forming it."""
+        """Return one channel's ``(n, D)`` weight, without forming it."""
         return self.reconciliation.weight(self._channels[channel], self.n, self._features)
 
     def to_dense(self, channel: int = 0) -> Tensor:
@@ -162,12 +155,12 @@ class RPNHead(TensorNetwork):
         return self.bonds() if self.reconciliation.is_prunable else []
 
     def contract(self) -> Node:
-        """Return the mean over the channels of the weight times the features."""
+        """Return the mean over the channels of the weight times the features, ``(batch, n)``."""
         data = list(self.data_nodes.values())
         features = Factorized([Block([data[i] for i in block]) for block in self._features.blocks])
-        return (
-            features.through_layer_norm(self._times) if self._normalizes else self._times(features)
-        )
+        if self._normalizes:
+            return features.through_layer_norm(self._times)
+        return self._times(features)
 
     def _times(self, features: Factorized) -> Node:
         first, *others = [self.weight(channel) @ features for channel in range(self.channels)]
@@ -202,19 +195,12 @@ class RPNHead(TensorNetwork):
         return y if len(batch) == 1 else y.view(*batch, self.n)
 
     def __repr__(self) -> str:
-        parts = [
-            self.expansion,
-            self.reconciliation,
-            *[self.remainder] * (not isinstance(self.remainder, ZeroRemainder)),
-        ]
-        both = {"preprocess": self.preprocess, "postprocess": self.postprocess}
-        steps = [f"{name}={steps}" for name, steps in both.items() if steps.given]
-        lines = [
-            f"{self.m} -> {self._features.size:,} features -> {self.n}, "
-            f"parameters={n_parameters(self):,}",
-            *parts,
-            *steps,
-        ]
+        sizes = f"{self.m} -> {self._features.size:,} features -> {self.n}"
+        parts = [self.expansion, self.reconciliation, self.remainder]
+        steps = {"preprocess": self.preprocess, "postprocess": self.postprocess}
+        lines = [f"{sizes}, parameters={n_parameters(self):,}"]
+        lines += [repr(part) for part in parts if not isinstance(part, ZeroRemainder)]
+        lines += [f"{name}={it}" for name, it in steps.items() if it.given]
         return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
 
@@ -225,9 +211,8 @@ def _features_of(expansion: Expansion, m: int) -> tuple[Structure, bool]:
     return raw if normalizes else expansion.finished_structure(m), normalizes
 
 
-def _part(name: str, given: Any, kind: Any, default: Any) -> Any:
+def _claimed(given: AnyPart | None, kind: type[AnyPart], default: Callable[[], AnyPart]) -> AnyPart:
     if given is not None and not isinstance(given, kind):
-        raise TypeError(
-            f"{name} must be an instance of a subclass of {kind.__name__}, got {given!r}"
-        )
-    return Part.claimed(default() if given is None else given)
+        name = kind.__name__
+        raise TypeError(f"{name.lower()} must be an instance of {name}, got {given!r}")
+    return (default() if given is None else given).claimed()

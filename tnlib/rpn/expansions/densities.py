@@ -36,61 +36,61 @@ def _squashed(x: Tensor) -> Tensor:
 
 
 class _Densities(Expansion):
-    density: Callable[..., Tensor]
-    settings: tuple[tuple[float, float], ...]
+    _density: Callable[..., Tensor]
+    _settings: tuple[tuple[float, float], ...]
 
     def __init__(self, naive: bool = False, **steps: Steps) -> None:
         super().__init__(**steps)
         self.naive = naive
 
     def _argument(self, x: Tensor) -> Tensor:
-        return _squashed(x) if type(self).density is _log_gamma else x
+        return _squashed(x) if type(self)._density is _log_gamma else x
 
     def expand(self, x: Tensor) -> Tensor:
-        argument, settings = self._argument(x), self.settings[: 1 if self.naive else None]
-        return torch.cat([type(self).density(argument, *setting) for setting in settings], 1)
+        argument, settings = self._argument(x), self._settings[: 1 if self.naive else None]
+        return torch.cat([type(self)._density(argument, *setting) for setting in settings], 1)
 
 
 class NormalExpansion(_Densities):
     """``(*batch, 6m)``: normal log-densities with means 0, 1 and -1, at deviation 1 and then 0.1."""
 
-    density = log_normal
-    settings = ((0, 1), (1, 1), (-1, 1), (0, 0.1), (1, 0.1), (-1, 0.1))
+    _density = log_normal
+    _settings = ((0, 1), (1, 1), (-1, 1), (0, 0.1), (1, 0.1), (-1, 0.1))
 
 
 class CauchyExpansion(_Densities):
     """``(*batch, 6m)``: Cauchy log-densities at 0, 1 and -1, each with the scales 1 and 0.5."""
 
-    density = _log_cauchy
-    settings = ((0, 1), (0, 0.5), (1, 1), (1, 0.5), (-1, 1), (-1, 0.5))
+    _density = _log_cauchy
+    _settings = ((0, 1), (0, 0.5), (1, 1), (1, 0.5), (-1, 1), (-1, 0.5))
 
 
 class LaplaceExpansion(_Densities):
     """``(*batch, 6m)``: Laplace log-densities at 0, 1 and -1, each with the scales 1 and 2."""
 
-    density = _log_laplace
-    settings = ((0, 1), (0, 2), (1, 1), (1, 2), (-1, 1), (-1, 2))
+    _density = _log_laplace
+    _settings = ((0, 1), (0, 2), (1, 1), (1, 2), (-1, 1), (-1, 2))
 
 
 class GammaExpansion(_Densities):
     """``(*batch, 6m)``: gamma log-densities with shapes 0.5, 1 and 2, each with the rates 1 and 2."""
 
-    density = _log_gamma
-    settings = ((0.5, 1), (0.5, 2), (1, 1), (1, 2), (2, 1), (2, 2))
+    _density = _log_gamma
+    _settings = ((0.5, 1), (0.5, 2), (1, 1), (1, 2), (2, 1), (2, 2))
 
 
 class ExponentialExpansion(_Densities):
     """``(*batch, 6m)``: exponential log-densities with the rates 0.5, 0.75, 1, 2, 3 and 5."""
 
-    density = _log_gamma
-    settings = ((1, 0.5), (1, 0.75), (1, 1), (1, 2), (1, 3), (1, 5))
+    _density = _log_gamma
+    _settings = ((1, 0.5), (1, 0.75), (1, 1), (1, 2), (1, 3), (1, 5))
 
 
 class Chi2Expansion(_Densities):
     """``(*batch, 2m)``: χ² log-densities of ``sigmoid(x) + 0.001``, with 1 and 2 degrees of freedom."""
 
-    density = _log_gamma
-    settings = ((0.5, 0.5), (1, 0.5))
+    _density = _log_gamma
+    _settings = ((0.5, 0.5), (1, 0.5))
 
     def _argument(self, x: Tensor) -> Tensor:
         return x.sigmoid() + 0.001
