@@ -104,3 +104,15 @@ def test_every_degree_follows_a_changed_alpha(kind):
     changed, x = kind(3, alpha=1.0), torch.rand(2, 4)
     changed.alpha = 2.5
     assert torch.equal(changed(x), kind(3, alpha=2.5)(x))
+
+
+def test_a_users_reconciliation_may_settle_its_sizes_and_order_in_factors():
+    class Halves(rpn.Reconciliation):
+        def factors(self, n, D):
+            self.p, self.order = n // 2, ("two", "p", "D")
+            return {"A": rpn.Factor({"two": 2}), "B": rpn.Factor({"p": self.p, "D": D})}
+
+    halves, x = Halves(), torch.rand(2, 3)
+    for head in [rpn.RPNHead(3, n, reconciliation=halves) for n in (4, 6)]:
+        A, B = [node.tensor for node in head.factor_nodes().values()]
+        assert_near(head(x), x @ torch.kron(A[:, None], B).T, 1e-6)

@@ -225,6 +225,22 @@ def test_another_architecture_is_refused_by_name(build, saved, other, message, p
         tn.load(path, into=build(other))
 
 
+def test_a_network_may_describe_itself_with_config(path):
+    class Described(tn.TensorNetwork):
+        def __init__(self, power):
+            super().__init__()
+            self._power = power
+            tn.ParamNode((2,), ("output",), "node", self, init_method="randn")
+
+        def config(self):
+            return {"power": self._power}
+
+    tn.save(Described(2), path)
+    tn.load(path, into=Described(2))
+    with pytest.raises(tn.CheckpointError, match="power=2 in the file, but 3"):
+        tn.load(path, into=Described(3))
+
+
 def test_other_bonds_packing_and_dropout_load_but_count_as_a_difference(path):
     model = nn.Sequential(layer(), nn.Dropout(0.1), nn.Linear(4, 2)).eval()
     other = nn.Sequential(layer(9, packed=False), nn.Dropout(0.5), nn.LazyLinear(2))

@@ -11,6 +11,7 @@ from tnlib.rpn.expansions.basic import (
     ArcHyperbolicExpansion,
     ArcTrigonometricExpansion,
     BSplineExpansion,
+    CombinatorialExpansion,
     FourierExpansion,
     GaussianRBFExpansion,
     HyperbolicExpansion,
@@ -20,10 +21,10 @@ from tnlib.rpn.expansions.basic import (
     ReciprocalExpansion,
     TrigonometricExpansion,
 )
-from tnlib.rpn.expansions.combinatorial import CombinatorialExpansion, CombinatorialNormalExpansion
 from tnlib.rpn.expansions.densities import (
     CauchyExpansion,
     Chi2Expansion,
+    CombinatorialNormalExpansion,
     ExponentialExpansion,
     GammaExpansion,
     HybridProbabilisticExpansion,

@@ -45,11 +45,8 @@ class RPNLayer(nn.Module):
         self.m = heads[0].m
         self.n = sum(head.n for head in heads) if fusion == "concat" else heads[0].n
         if fusion == "learned":
-            self.head_weights = nn.Parameter(
-                torch.full(
-                    (len(heads),), 1 / len(heads), dtype=heads[0].dtype, device=heads[0].device
-                )
-            )
+            ones = torch.ones(len(heads), dtype=heads[0].dtype, device=heads[0].device)
+            self.head_weights = nn.Parameter(ones / len(heads))
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [head(x) for head in self.heads]

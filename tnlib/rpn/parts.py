@@ -106,3 +106,9 @@ class Processing(nn.Module):
 
     def __repr__(self) -> str:
         return repr(self.arguments())
+
+
+def check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number > 0:
+            raise ValueError(f"{name} must be positive, got {number}")

@@ -87,7 +87,6 @@ class Reconciliation(Part):
     suggested_lr = 3e-3
     gain = 1.0
     is_prunable = True
-    _built_from = ("c", "p", "q", "r", "l", "hidden_dim", "static", "layout", "order")
 
     def factors(self, n: int, D: int) -> dict[str, Factor]:
         """Return the tensors of an ``(n, D)`` weight, by name."""
@@ -108,6 +107,10 @@ class Reconciliation(Part):
         return sum(math.prod(factor.shape) for factor in factors.values() if factor.trainable)
 
 
+class _BuiltIn(Reconciliation):  # A user's own class may set these names in ``factors``.
+    _built_from = ("c", "p", "q", "r", "l", "hidden_dim", "static", "layout", "order")
+
+
 class IdentityReconciliation(Reconciliation):
     """Every entry of the ``(n, D)`` weight is a parameter."""
 
@@ -115,7 +118,7 @@ class IdentityReconciliation(Reconciliation):
         return {"W": Factor({"n": n, "D": D})}
 
 
-class ConstantReconciliation(Reconciliation):
+class ConstantReconciliation(_BuiltIn):
     """Every entry of the ``(n, D)`` weight is ``c``."""
 
     def __init__(self, c: float = 1.0) -> None:
@@ -145,7 +148,7 @@ class EyeReconciliation(Reconciliation):
         return Factorized([Block([eye]), Block(zeros)] if zeros else [Block([eye])], n)
 
 
-class MaskingReconciliation(Reconciliation):
+class MaskingReconciliation(_BuiltIn):
     """An ``(n, D)`` weight under a fixed random mask, which keeps each entry with probability ``p``."""
 
     def __init__(self, p: float = 0.5) -> None:
@@ -162,7 +165,7 @@ class MaskingReconciliation(Reconciliation):
         return Factorized([Block([nodes["W"] * nodes["mask"]])], n)
 
 
-class LowRankReconciliation(Reconciliation):
+class LowRankReconciliation(_BuiltIn):
     """``A @ B``, of the shapes ``(n, r)`` and ``(r, D)``."""
 
     def __init__(self, r: int = 2) -> None:
@@ -190,7 +193,7 @@ class RandomMatrixAdaptionReconciliation(LowRankReconciliation):
         return Factorized([Block([nodes["A"] * nodes["rows"] * nodes["ranks"], nodes["B"]])], n)
 
 
-class HypernetReconciliation(Reconciliation):
+class HypernetReconciliation(_BuiltIn):
     """A network with one sigmoid layer maps ``l`` parameters to the ``(n, D)`` weight.
 
     Args:
@@ -222,7 +225,7 @@ class HypernetReconciliation(Reconciliation):
         return Factorized([Block([hidden, nodes["second"]])], n)
 
 
-class RandomMatrixHypernetReconciliation(Reconciliation):
+class RandomMatrixHypernetReconciliation(_BuiltIn):
     """``sigmoid(w @ P @ Q) @ S @ T``: ``l`` parameters ``w`` mix ``r`` fixed ``(n, D)`` weights."""
 
     suggested_lr = _STEERING_LR
@@ -261,7 +264,7 @@ def _divisor(name: str, given: int | None, size: int, of: str) -> int:
     raise ValueError(f"{name} must divide {of}, {size}, got {given}; try one of {sorted(near[:5])}")
 
 
-class HMReconciliation(Reconciliation):
+class HMReconciliation(_BuiltIn):
     """Hypercomplex multiplication: the product of a ``(p, q)`` ``A`` and an ``(n/p, D/q)`` ``B``.
 
     Args:
@@ -342,7 +345,7 @@ def _core_with_constant(shape: tuple[int, ...]) -> Tensor:
     return core
 
 
-class TensorTrainReconciliation(Reconciliation):
+class TensorTrainReconciliation(_BuiltIn):
     """A train of one ``(r, m + 1, r)`` core for each order, and an ``(r, n)`` matrix to the outputs.
 
     The term of order ``k`` passes ``x`` through the last ``k`` cores. The cores before them give

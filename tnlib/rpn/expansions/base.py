@@ -102,12 +102,6 @@ def by_feature(terms: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(terms), 2).flatten(1)
 
 
-def check_positive(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if not number > 0:
-            raise ValueError(f"{name} must be positive, got {number}")
-
-
 def check_in_range(expansion: Expansion, x: Tensor, largest_term: Tensor) -> None:
     """Raise if an expansion overflowed. NaN in the input is passed on."""
     if can_inspect(x) and not math.isfinite(largest_term.detach().sum()):

@@ -1,23 +1,24 @@
-"""Linear, periodic and local expansions."""
+"""Linear, periodic, local and combinatorial expansions."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain, combinations, combinations_with_replacement
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tnlib.compiler.layouts import IndexTable
 from tnlib.embeddings import harmonics
 from tnlib.errors import ShapeError
-from tnlib.rpn.expansions.base import (
-    MOST_ORDER,
-    MOST_TERMS,
-    Expansion,
-    Structure,
-    check_in_range,
-    check_positive,
-)
-from tnlib.rpn.parts import Steps
+from tnlib.kernels.dense import indices
+from tnlib.rpn.expansions.base import MOST_ORDER, MOST_TERMS, Expansion, Structure, check_in_range
+from tnlib.rpn.parts import Steps, check_positive
 from tnlib.sizes import positive
+
+Matrix = Tensor | Sequence[Sequence[float]]
+_MOST_ENTRIES = 10**8  # Of all subsets together.
 
 
 class IdentityExpansion(Expansion):
@@ -39,12 +40,7 @@ class LinearExpansion(Expansion):
 
     matrix: Tensor | None
 
-    def __init__(
-        self,
-        c: float = 1.0,
-        matrix: Tensor | Sequence[Sequence[float]] | None = None,
-        **steps: Steps,
-    ) -> None:
+    def __init__(self, c: float = 1.0, matrix: Matrix | None = None, **steps: Steps) -> None:
         super().__init__(**steps)
         self.c = c
         own = None if matrix is None else torch.as_tensor(matrix).detach() * 1.0
@@ -178,3 +174,41 @@ class InverseQuadraticRBFExpansion(_RadialExpansion):
 
     def expand(self, x: Tensor) -> Tensor:
         return self._squares(x).add_(1).reciprocal_()
+
+
+@lru_cache(maxsize=16)
+def _subsets(m: int, k: int, with_replacement: bool) -> IndexTable:
+    choose = combinations_with_replacement if with_replacement else combinations
+    members = np.fromiter(chain.from_iterable(choose(range(m), k)), np.int64)
+    return IndexTable(members.reshape(-1, k))
+
+
+class CombinatorialExpansion(Expansion):
+    """``(*batch, Σ k·C(m, k))``: the entries of all subsets of 1 to ``d`` inputs, smallest first."""
+
+    def __init__(self, d: int = 2, with_replacement: bool = False, **steps: Steps) -> None:
+        super().__init__(**steps)
+        self.d, self.with_replacement = positive("d", d, MOST_ORDER), with_replacement
+
+    def _counts(self, m: int) -> dict[int, int]:
+        repeats = self.with_replacement
+        counts = {k: math.comb(m + (k - 1) * repeats, k) for k in range(1, self.d + 1)}
+        if (entries := sum(k * count for k, count in counts.items())) > _MOST_ENTRIES:
+            raise ValueError(
+                f"subsets of {m} inputs have {entries:,} entries, and the limit is "
+                f"{_MOST_ENTRIES:,}; lower d"
+            )
+        return counts
+
+    def structure(self, m: int) -> Structure:
+        return Structure.dense(sum(k * count for k, count in self._counts(m).items()))
+
+    def _members(self, x: Tensor) -> list[Tensor]:
+        """Return ``(subset, member, batch)`` for each size. Whole rows are the fastest to gather."""
+        rows, m = x.T.contiguous(), x.shape[1]
+        subsets = torch.compiler.disable(_subsets) if torch.compiler.is_compiling() else _subsets
+        tables = [indices(subsets(m, k, self.with_replacement), x.device) for k in self._counts(m)]
+        return [rows.index_select(0, table.flatten()).unflatten(0, table.shape) for table in tables]
+
+    def expand(self, x: Tensor) -> Tensor:
+        return torch.cat([members.flatten(0, 1) for members in self._members(x)]).T

@@ -10,11 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tnlib.rpn.expansions.base import Expansion
+from tnlib.rpn.expansions.base import Expansion, Structure
+from tnlib.rpn.expansions.basic import CombinatorialExpansion
 from tnlib.rpn.parts import Steps
 
 
-def log_normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
+def _log_normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
     return (x - mean).square() * (-0.5 / std**2) - math.log(std * math.sqrt(2 * math.pi))
 
 
@@ -54,7 +55,7 @@ class _Densities(Expansion):
 class NormalExpansion(_Densities):
     """``(*batch, 6m)``: normal log-densities with means 0, 1 and -1, at deviation 1 and then 0.1."""
 
-    _density = log_normal
+    _density = _log_normal
     _settings = ((0, 1), (1, 1), (-1, 1), (0, 0.1), (1, 0.1), (-1, 0.1))
 
 
@@ -103,4 +104,19 @@ class HybridProbabilisticExpansion(Expansion):
         u = _squashed(x)
         gammas = [_log_gamma(u, 0.5, 0.5), _log_gamma(u, 0.5, 1)]
         others = [_log_laplace(x, 0, 1), _log_gamma(u, 1, 1)]
-        return torch.cat([log_normal(x), _log_cauchy(x, 0, 1), *gammas, *others], 1)
+        return torch.cat([_log_normal(x), _log_cauchy(x, 0, 1), *gammas, *others], 1)
+
+
+class CombinatorialNormalExpansion(CombinatorialExpansion):
+    """``(*batch, Σ C(m, k))``: the standard normal log-density of every subset of 1 to ``d`` inputs."""
+
+    def __init__(self, d: int = 1, with_replacement: bool = False, **steps: Steps) -> None:
+        super().__init__(d, with_replacement, **steps)
+
+    def structure(self, m: int) -> Structure:
+        return Structure.dense(sum(self._counts(m).values()))
+
+    def expand(self, x: Tensor) -> Tensor:
+        if self.d == 1:
+            return _log_normal(x)
+        return torch.cat([members.sum(1) for members in self._members(_log_normal(x))]).T

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlib.rpn.expansions.base import MOST_TERMS, Powers, by_feature, check_positive
-from tnlib.rpn.parts import Steps
+from tnlib.rpn.expansions.base import MOST_TERMS, Powers, by_feature
+from tnlib.rpn.parts import Steps, check_positive
 from tnlib.sizes import positive
 
 
