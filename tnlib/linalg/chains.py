@@ -65,13 +65,11 @@ class _Chain:
     def turn(self) -> None:
         self.cores, self.logs = mirrored(self.cores), self.logs[::-1]
 
-    def sweep(
-        self, stop: int, rule: Truncation | None = None, rest_is_isometric: bool = False
-    ) -> None:
-        """Make the cores before ``stop`` isometries."""
+    def move(self, stop: int, rule: Truncation | None = None, is_centered: bool = False) -> None:
+        """Make the cores before ``stop`` isometries. If all but the first are, that saves a QR."""
         cores, logs = self.cores, self.logs
         for i in range(stop):
-            following = None if rest_is_isometric else cores[i + 1].flatten(1)
+            following = None if is_centered else cores[i + 1].flatten(1)
             lacking = logs[i] + logs[i + 1]
             q, rest = split_off(cores[i].flatten(0, 1), following, rule, lacking)
             cores[i] = q.reshape(*cores[i].shape[:2], -1)
@@ -80,9 +78,9 @@ class _Chain:
             self.removed += lacking + log if self.rescale else 0.0
 
     def center_on(self, center: int, rule: Truncation | None = None) -> None:
-        self.sweep(center, rule)
+        self.move(center, rule)
         self.turn()
-        self.sweep(len(self.cores) - 1 - center, rule)
+        self.move(len(self.cores) - 1 - center, rule)
         self.turn()
 
     def result(self, center: int) -> tuple[Cores, float]:
@@ -112,9 +110,9 @@ def canonical_form(
     chain, last = _Chain(cores, rescale), len(cores) - 1
     if rule is not None and (orthogonalize or chain.was_lopsided):
         chain.center_on(0)
-        chain.sweep(last, rule, rest_is_isometric=True)
+        chain.move(last, rule, is_centered=True)
         chain.turn()
-        chain.sweep(last - center)
+        chain.move(last - center)
         chain.turn()
     else:
         chain.center_on(center, rule)
@@ -153,8 +151,8 @@ def with_random_signs(cores: Sequence[Tensor]) -> Cores:
 
 def shared_triangle(first: Tensor, second: Tensor) -> list[Tensor]:
     """Return the columns of two matrices in one orthonormal basis of them all."""
-    triangle = torch.linalg.qr(torch.cat([first, second], 1), mode="r").R
-    return list(triangle.tensor_split([first.shape[1]], 1))
+    triangle = torch.linalg.qr(torch.cat([first, second], -1), mode="r").R
+    return list(triangle.tensor_split([first.shape[-1]], -1))
 
 
 def relative_distance(vectors: Sequence[Tensor], logs: Sequence[float]) -> float:

@@ -1,33 +1,53 @@
 """Exact sampling from the squared amplitudes of an open chain."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from tnlib.linalg.scales import advanced, gauged, mirrored
+from tnlib.linalg.scales import advanced, gauged, in_plain_range, mirrored
 
 _MOST_ELEMENTS = 3 * 10**7  # Of the environments that are held at once.
+
+
+# For each site from the left: its core as (left, value, right), and the Gram matrix of what lies to
+# its right, summed over the values that are allowed there. Both may have an axis of samples first.
+Sites = Iterable[tuple[Tensor, Tensor]]
+
+
+def _plain_sites(cores: Sequence[Tensor], allowed: Tensor) -> Sites | None:
+    """Use one scale for each bond. Returns None if that leaves the range."""
+    grams, diagonals = [cores[0].new_ones(1, 1, 1)], []
+    for core, mask in zip(cores[::-1], allowed[:, :, None, :, None].unbind(1)[::-1], strict=True):
+        half = (grams[-1] @ core.flatten(0, 1).T).mT.unflatten(1, core.shape[:2]) * mask
+        gram = (half.flatten(2) @ core.flatten(1).mH).mT
+        diagonals.append(gram.diagonal(0, 1, 2))
+        grams.append(gram / gram[:, :1, :1])
+    fits = in_plain_range(torch.cat(diagonals, 1).abs().log2() / 2)
+    return zip(cores, grams[-2::-1], strict=True) if fits else None
+
+
+def _gauged_sites(cores: Sequence[Tensor], allowed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Give each sample its own exponents, as known values can favour a direction by any factor."""
+    steps = list(zip(mirrored(cores), allowed[:, :, None, :, None].unbind(1)[::-1], strict=True))
+    rights = [(cores[0].new_ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.float64))]
+    for core, mask in steps:
+        rights.append(advanced(*rights[-1], core * mask))
+    for core, mask in reversed(steps):
+        (_, outgoing), (gram, incoming) = rights.pop(), rights[-1]
+        yield gauged(core * mask, incoming, outgoing).transpose(1, 3).squeeze(0), gram
 
 
 def _draw(
     cores: Sequence[Tensor], n: int, allowed: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """``allowed`` is ``(n or 1, site, value)``."""
-    # What lies right of each site, summed over the values that are allowed there. Known values can
-    # favour any direction by any factor, so each sample has its own exponents.
-    steps = list(zip(mirrored(cores), allowed[:, :, None, :, None].unbind(1)[::-1], strict=True))
-    rights = [(cores[0].new_ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.float64))]
-    for core, mask in steps:
-        rights.append(advanced(*rights[-1], core * mask))
-
+    sites = _plain_sites(cores, allowed) or _gauged_sites(cores, allowed)
     state, rows, values = cores[0].new_ones(n, 1, 1), torch.arange(n), []
-    for core, mask in reversed(steps):
-        (_, outgoing), (gram, incoming) = rights.pop(), rights[-1]
-        core = gauged(core * mask, incoming, outgoing).transpose(1, 3)
-        options = (state @ core.flatten(2).squeeze(0)).view(n, *core.shape[2:])
+    for (core, gram), mask in zip(sites, allowed.unbind(1), strict=True):
+        options = (state @ core.flatten(-2)).view(n, *core.shape[-2:])
         weights = ((options.conj() @ gram.squeeze(0)) * options).real.sum(2)
-        running = weights.clamp(min=0).cumsum(1)
+        running = (weights.clamp(min=0) * mask).cumsum(1)
         if not running[:, -1].all():
             raise ValueError("the known values have probability zero under this model")
         draws = torch.rand(n, 1, dtype=running.dtype, generator=generator) * running[:, -1:]
@@ -45,9 +65,5 @@ def sample_chain(
     if given is None:
         return _draw(cores, n, torch.ones(1, len(cores), len(values), dtype=torch.bool), generator)
     allowed = (given.unsqueeze(2) == values) | (given.unsqueeze(2) < 0)
-    n_rows = max(1, _MOST_ELEMENTS // sum(len(core) ** 2 for core in cores))
-    return (
-        torch.cat([_draw(cores, len(part), part, generator) for part in allowed.split(n_rows)])
-        if n
-        else given
-    )
+    parts = allowed.split(max(1, _MOST_ELEMENTS // sum(len(core) ** 2 for core in cores)))
+    return torch.cat([_draw(cores, len(part), part, generator) for part in parts]) if n else given

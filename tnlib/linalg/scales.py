@@ -9,9 +9,12 @@ bond would not do: the terms of a sum can drift apart by any factor, and meet ag
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from tnlib.kernels.modes import can_inspect
 
 Cores = list[Tensor]
 
@@ -40,7 +43,7 @@ def peak_exponents(tensor: Tensor, dim: int | tuple[int, ...] = ()) -> Tensor:
 
 def normalized(tensor: Tensor) -> tuple[Tensor, float]:
     """Return the tensor with norm 1, and the logarithm of its norm. Zeros stay as they are."""
-    norm, log = torch.linalg.vector_norm(tensor).item(), 0.0
+    norm, log = torch.linalg.vector_norm(tensor.detach()).item(), 0.0
     if not 1e-100 < norm < 1e100 and tensor.any():  # The squares may have left the range.
         exponent = peak_exponents(tensor)
         tensor, log = times_power(tensor, -exponent), exponent.item() * math.log(2)
@@ -80,20 +83,25 @@ def _left_exponents(cores: Sequence[Tensor], start: Tensor | None = None) -> lis
     return found
 
 
-def _plain_exponents(cores: Sequence[Tensor]) -> list[Tensor]:
-    """Like ``_left_exponents`` with one scale for each bond, which is faster, but may underflow."""
-    gram = torch.eye(len(cores[0]), dtype=cores[0].dtype)
-    diagonals = [gram.diagonal()]
-    for core in cores:
-        gram = core.flatten(0, 1).mH @ (gram @ core.flatten(1)).view(-1, core.shape[2])
-        diagonals.append(gram.diagonal())
-        gram = gram / gram.trace()
-    return list((torch.cat(diagonals).abs().log2() / 2).split([len(it) for it in diagonals]))
+def _plain_exponents(cores: Sequence[np.ndarray]) -> list[Tensor]:
+    """Like ``_left_exponents`` with one scale for each bond, which may leave the range.
+
+    On matrices this small, NumPy's calls take a third of the time of torch's.
+    """
+    gram, diagonals = np.eye(len(cores[0])), [np.ones(len(cores[0]))]
+    with np.errstate(all="ignore"):
+        for core in cores:
+            half = (gram @ core.reshape(len(core), -1)).reshape(-1, core.shape[2])
+            gram = core.reshape(half.shape).T.conj() @ half
+            diagonals.append(gram.diagonal())
+            gram = gram / diagonals[-1][0]
+    exponents = torch.from_numpy(np.concatenate(diagonals)).abs().log2() / 2
+    return list(exponents.split([len(it) for it in diagonals]))
 
 
-def padded(exponents: list[Tensor]) -> Tensor:
-    """Return the exponents of several bonds as ``(bond, direction)``."""
-    return pad_sequence(exponents, True, -math.inf)
+def in_plain_range(exponents: Tensor) -> bool:
+    """Return whether products of states with these exponents cannot overflow or underflow."""
+    return bool((exponents.abs() < _SPARE_BITS / 2).all())
 
 
 def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
@@ -109,7 +117,7 @@ def is_lopsided(sizes: Tensor, weights: Tensor) -> bool:
 
 
 def _is_lopsided_chain(lefts: list[Tensor], rights: list[Tensor]) -> bool:
-    left, right = padded(lefts), padded(rights)
+    left, right = pad_sequence(lefts, True, -math.inf), pad_sequence(rights, True, -math.inf)
     if len(lefts[0]) > 1:  # The two ends of a ring are one bond.
         left[0], right[-1] = left[-1], right[0]
     return is_lopsided(torch.stack([left, right]), left + right)
@@ -139,16 +147,19 @@ def conditioned(cores: Sequence[Tensor]) -> tuple[Cores, list[float], bool]:
 
     Returns:
         The cores, the logarithm of the scale that each lacks, and whether the gauge had to be
-        balanced. If not, each core was only divided by a power of two.
+        balanced. If not, each core was at most divided by a power of two.
     """
-    units = [math.ldexp(0.5, math.frexp(core.detach().abs().max().item())[1]) for core in cores]
-    scaled = [core / unit for core, unit in zip(cores, units, strict=True)]
-    plain, backwards = [core.detach() for core in scaled], mirrored(cores)
-    lefts, rights = _plain_exponents(plain), _plain_exponents(mirrored(plain))[::-1]
-    if not (torch.cat([*lefts, *rights]) > -_SPARE_BITS).all() or _is_lopsided_chain(lefts, rights):
-        lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
+    if can_inspect(cores[0]):
+        arrays = [core.numpy(force=True) for core in cores]
+        lefts = _plain_exponents(arrays)
+        rights = _plain_exponents([np.ascontiguousarray(it.T) for it in arrays[::-1]])[::-1]
+        if in_plain_range(torch.cat(lefts + rights)) and not _is_lopsided_chain(lefts, rights):
+            return list(cores), [0.0] * len(cores), False
+    backwards = mirrored(cores)
+    lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
     if not _is_lopsided_chain(lefts, rights):
-        return scaled, list(map(math.log, units)), False
+        units = [math.ldexp(0.5, math.frexp(core.abs().max().item())[1]) for core in cores]
+        return list(map(torch.div, cores, units)), list(map(math.log, units)), False
     if len(cores[0]) > 1:  # The first lap of a ring has found the gauge of its closing bond.
         lefts = _left_exponents(cores, lefts[-1])
         rights = _left_exponents(backwards, rights[0])[::-1]

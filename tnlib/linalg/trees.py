@@ -5,8 +5,7 @@ double precision on the CPU, and of any scale.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,65 +14,56 @@ from tnlib.linalg import chains, scales
 from tnlib.linalg.truncation import Truncation
 
 Layers = Sequence[Sequence[Tensor]]
-Bonds = list[tuple[int, int]]  # The parent and its axis, for each core but the root.
 
 
-def _flattened(tree: Layers) -> tuple[list[Tensor], Bonds]:
-    """Return the cores from leaves to root, and where each is attached."""
-    cores = [core for layer in tree for core in layer]
-    parents = range(len(tree[0]), len(cores))
-    return cores, [(parent, axis) for parent in parents for axis in range(cores[parent].ndim - 1)]
+def _stacked(layer: Sequence[Tensor]) -> Tensor:
+    """Return a layer as ``(core, *inputs, output)``, filled out with zeros."""
+    shape = [max(sizes) for sizes in zip(*[core.shape for core in layer], strict=True)]
+    stack = layer[0].new_zeros(len(layer), *shape)
+    for row, core in zip(stack.unbind(), layer, strict=True):
+        row[tuple(map(slice, core.shape))] = core
+    return stack
 
 
-def _children(bonds: Bonds, n_leaves: int) -> Iterator[list[int]]:
-    """Yield the children of each core."""
-    yield from [[]] * n_leaves
-    for _, group in groupby(range(len(bonds)), lambda child: bonds[child][0]):
-        yield list(group)
+def _on_inputs(matrices: Tensor, stack: Tensor) -> Tensor:
+    """Multiply the matrices of the layer below into a stack. Returns ``(core, inputs, output)``."""
+    for axis, own in enumerate(matrices.unflatten(0, (len(stack), -1)).unbind(1), 1):
+        moved = stack.movedim(axis, 1)
+        stack = (own @ moved.flatten(2)).unflatten(2, moved.shape[2:]).movedim(1, axis)
+    return stack.flatten(1, -2)
 
 
-def _on_inputs(matrices: Sequence[Tensor], core: Tensor) -> Tensor:
-    """Multiply a matrix into each input of a core, and return ``(inputs, output)``."""
-    for axis, matrix in enumerate(matrices):
-        core = torch.tensordot(matrix, core, ([1], [axis])).movedim(0, axis)
-    return core.flatten(0, -2)
+def _balanced(tree: Layers) -> tuple[list[Tensor], list[Tensor], float]:
+    """Return stacks whose subtrees' states have norms near 1, and the exponents that those lack.
 
-
-def _balanced(tree: Layers) -> tuple[list[Tensor], list[Tensor]]:
-    """Return cores whose subtrees' states have norms near 1, and the exponents that those lack."""
-    cores, bonds = _flattened(tree)
-    grams: list[Tensor] = []
-    exponents: list[Tensor] = []
-    for i, children in enumerate(_children(bonds, len(tree[0]))):
-        incoming = torch.zeros(() if children else cores[i].shape[:-1], dtype=torch.float64)
-        for child in children:
-            incoming = incoming[..., None] + exponents[child]
-        incoming, core = incoming[..., None], cores[i]
-        bounds = (incoming + core.abs().log2().ceil()).flatten(0, -2).amax(0)
-        bounded = scales.times_power(core, incoming - bounds)
-        gram = bounded.flatten(0, -2).mH @ _on_inputs([grams[j] for j in children], bounded)
-        gram, outgoing = scales.unit_gram(gram, bounds)
-        cores[i] = scales.times_power(core, incoming - outgoing)
-        grams.append(gram)
+    The root keeps the relative sizes of its outputs, and lacks the log scale that comes third.
+    """
+    stacks, exponents, grams = list[Tensor](), list[Tensor](), None
+    for stack in map(_stacked, tree):
+        flat, incoming = stack.flatten(1, -2), torch.zeros(len(stack), 1, 1, dtype=torch.float64)
+        for below in exponents[-1].view(len(stack), stack.ndim - 2, -1).unbind(1) if stacks else ():
+            incoming = (incoming + below[:, None]).view(len(stack), -1, 1)
+        bounds = (incoming + flat.abs().log2().ceil()).amax(1)
+        bounded = scales.times_power(flat, incoming - bounds[:, None])
+        half = bounded if grams is None else _on_inputs(grams, bounded.view(stack.shape))
+        grams, outgoing = scales.unit_gram(bounded.mH @ half, bounds)
+        stacks.append(scales.times_power(flat, incoming - outgoing[:, None]).view(stack.shape))
         exponents.append(outgoing)
-    return cores, exponents
+    largest = exponents[-1].max().nan_to_num(neginf=0.0)
+    stacks[-1] = scales.times_power(stacks[-1], exponents[-1][0] - largest)
+    return stacks, exponents, largest.item() * math.log(2)
 
 
-def _weights(balanced: Sequence[Tensor], bonds: Bonds, outputs: Tensor) -> list[Tensor]:
-    """Return about how much each direction of each core's output adds to the tree's norm."""
-    weights = [outputs] * len(balanced)
-    for child, (parent, axis) in reversed(list(enumerate(bonds))):
-        weights[child] = (
-            (balanced[parent] * weights[parent]).movedim(axis, 0).flatten(1).norm(dim=1)
-        )
+def _weights(balanced: Sequence[Tensor]) -> list[Tensor]:
+    """Return about how much each direction adds to the tree's norm, as ``(core, output)``."""
+    weights = [torch.ones(1, balanced[-1].shape[-1], dtype=torch.float64)]
+    for stack in balanced[:0:-1]:
+        weighted = (stack.flatten(1, -2) * weights[0][:, None]).view(stack.shape)
+        norms = [
+            weighted.movedim(axis, 1).flatten(2).norm(dim=2) for axis in range(1, stack.ndim - 1)
+        ]
+        weights.insert(0, torch.stack(norms, 1).flatten(0, 1))
     return weights
-
-
-def _with_unit_root(cores: list[Tensor], exponents: Tensor) -> float:
-    """Give the root of balanced cores its outputs' relative sizes. Returns the log scale left."""
-    largest = exponents.max().nan_to_num(neginf=0.0)
-    cores[-1] = scales.times_power(cores[-1], exponents - largest)
-    return largest.item() * math.log(2)
 
 
 def canonical_form(
@@ -84,19 +74,22 @@ def canonical_form(
     Each bond is truncated by the SVD of its two cores as they are. If their gauge hides a direction
     that matters, they are balanced first, and weighted by what lies above.
     """
-    cores, bonds = _flattened(tree)
-    balanced, exponents = _balanced(tree)
-    log_scale = _with_unit_root(balanced, exponents[-1])
-    weights = _weights(balanced, bonds, torch.ones_like(exponents[-1]))
-    shares = [weight.log2() for weight in weights[:-1]]
-    if bonds and scales.is_lopsided(scales.padded(exponents[:-1]), scales.padded(shares)):
-        cores, logs = balanced, [0.0] * len(cores)
+    cores = [core for layer in tree for core in layer]
+    balanced, exponents, log_scale = _balanced(tree)
+    shares = _weights(balanced)
+    is_lopsided = any(map(scales.is_lopsided, exponents[:-1], map(torch.log2, shares)))
+    if is_lopsided:
+        rows = zip([row for stack in balanced for row in stack], cores, strict=True)
+        cores, logs = [row[tuple(map(slice, core.shape))] for row, core in rows], [0.0] * len(cores)
+        weights = [row for stack in shares for row in stack]
     else:
-        cores, logs = map(list, zip(*map(scales.normalized, cores), strict=True))
-        weights, log_scale = [torch.ones(())] * len(cores), 0.0
+        (cores, logs), log_scale = map(list, zip(*map(scales.normalized, cores), strict=True)), 0.0
+    bonds = [
+        (j, axis) for j in range(len(tree[0]), len(cores)) for axis in range(cores[j].ndim - 1)
+    ]
     for i, (j, axis) in enumerate(bonds):
         parent, lacking = cores[j].movedim(axis, 0), logs[i] + logs[j]
-        following = (parent * weights[j]).flatten(1)
+        following = (parent * weights[j][: parent.shape[-1]] if is_lopsided else parent).flatten(1)
         q, rest = chains.split_off(cores[i].flatten(0, -2), following, rule, log_scale + lacking)
         if random_signs:
             signs = torch.randint(2, (len(rest),)) * 2 - 1
@@ -109,13 +102,8 @@ def canonical_form(
 
 def relative_error(original: Layers, other: Layers) -> float:
     """Return ``‖other - original‖ / ‖original‖``; see ``chains.relative_error``."""
-    both = [_balanced(original), _balanced(other)]
-    logs = [_with_unit_root(cores, exponents[-1]) for cores, exponents in both]
-    states: list[list[Tensor]] = []
-    for i, children in enumerate(_children(_flattened(original)[1], len(original[0]))):
-        larger = [
-            _on_inputs([states[child][k] for child in children], cores[i])
-            for k, (cores, _) in enumerate(both)
-        ]
-        states.append(chains.shared_triangle(*larger))
-    return chains.relative_distance(states[-1], logs)
+    (first, _, first_log), (second, _, second_log) = _balanced(original), _balanced(other)
+    states = chains.shared_triangle(first[0].flatten(1, -2), second[0].flatten(1, -2))
+    for stacks in zip(first[1:], second[1:], strict=True):
+        states = chains.shared_triangle(*map(_on_inputs, states, stacks))
+    return chains.relative_distance(states, [first_log, second_log])
