@@ -6,6 +6,7 @@ has outer bonds of size 1. Scales are carried as logarithms.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def exact(tensor: Tensor) -> Tensor:
 
 def absorb(matrix: Tensor, core: Tensor) -> Tensor:
     """Multiply a matrix into a core's left bond."""
-    return (matrix @ core.flatten(1)).view(len(matrix), *core.shape[1:])
+    return (matrix @ core.flatten(1)).view(-1, *core.shape[1:])
 
 
 def split_off(
@@ -192,13 +193,39 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
 
 def entropy(cores: Sequence[Tensor], stop: int) -> tuple[Tensor, Tensor]:
     """Return the entropy of an open chain's cut before ``stop``, and its log norm. With gradients."""
+    return _entropy(stop, cores) if transforming() else _Entropy.apply(stop, *cores)
+
+
+class _Entropy(torch.autograd.Function):
+    """Builds the graph only when a gradient is wanted, as that takes longer than the result."""
+
+    @staticmethod
+    def forward(ctx: Any, stop: int, *cores: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.stop = stop
+        ctx.save_for_backward(*cores)
+        return _entropy(stop, cores)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.enable_grad():
+            cores = [core.view_as(core).requires_grad_() for core in ctx.saved_tensors]
+            results = _entropy(ctx.stop, cores)
+        again = torch.is_grad_enabled()
+        return None, *torch.autograd.grad(results, cores, grads, create_graph=again)
+
+
+def _entropy(stop: int, cores: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     cores, logs, _ = conditioned(cores)
     sides = []
     for side in (cores[:stop], mirrored(cores[stop:])):
         rest = cores[0].new_ones(1, 1)
         for core in side:
-            product, log = normalized(absorb(rest, core))
-            _, rest = split_matrix(product.flatten(0, 1), "qr", "right", Truncation())
+            product = (rest @ core.flatten(1)).view(-1, core.shape[2])
+            if product.requires_grad or transforming():
+                _, rest = split_matrix(product, "qr", "right", Truncation())
+            else:
+                rest = torch.linalg.qr(product, mode="r").R
+            rest, log = normalized(rest)
             logs.append(log)
         sides.append(rest)
     center, log = normalized(sides[0] @ sides[1].T)
