@@ -15,7 +15,8 @@ def saved(*names: str | Mapping[str, Reader], **readers: Reader | None) -> dict[
 
     Args:
         names: Arguments that are attributes of the same names, or a base class's declaration.
-        readers: For any other argument, a function of the module. None leaves one out.
+        readers: For any other argument, a function of the module. None leaves one out, and so does
+            a result of ``...``.
 
     Example:
         >>> chain = saved("n_features", "boundary", "bond_dim")
@@ -35,7 +36,7 @@ def arguments_of(module: nn.Module) -> dict[str, Any]:
     raises ``ValueError`` if no arguments describe the module any more.
     """
     if declared := getattr(type(module), "saved_arguments", None):
-        found = {name: read(module) for name, read in declared.items()}
+        found = {name: it for name, read in declared.items() if (it := read(module)) is not ...}
     else:  # No property is read, since a user's may compute its value from the weights.
         kept = {**vars(module), **module._modules, **module._buffers, **module._parameters}
         found = {name: kept[name] for name in _parameter_names(type(module)) if name in kept}

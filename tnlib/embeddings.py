@@ -1,16 +1,15 @@
 """Maps from each input value to a small vector, as functions and as modules.
 
-The functions put the new axis at ``axis``. The modules put it last, and are what a model's
-``embedding=`` takes.
+The functions take any shape, and put the new axis at ``axis``. The modules put it last, and are what
+a model's ``embedding=`` takes.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from tnlib.kernels.modes import can_inspect
+from tnlib.kernels.modes import can_read, peak, transforming
 from tnlib.sizes import positive
 
 MOST_COMPONENTS = 1024
@@ -20,22 +19,28 @@ def _check_size(name: str, size: int, least: int = 1) -> int:
     return size if size == least else positive(name, size, MOST_COMPONENTS)
 
 
-def _check_tensor(data: Tensor) -> None:
+def check_tensor(data: object) -> None:
+    """Raise unless an input is a tensor."""
     if not isinstance(data, Tensor):
         raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
 
 
 def _check_range(data: Tensor, high: float, what: str) -> None:
-    if can_inspect(data) and data.numel():
-        low, top = [end.item() for end in data.detach().aminmax()]
+    if can_read(data) and data.numel():
+        data = data.detach()
+        if transforming():
+            low, top = -peak(data * -1.0), peak(data)
+        else:
+            low, top = [end.item() for end in data.aminmax()]
         if math.isnan(low):
             _check_range(data.nan_to_num(), high, what)
         elif low < 0 or top > high:
             raise ValueError(f"{what} takes values in [0, {high}], got values from {low} to {top}")
 
 
-def _components(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return torch.stack(list(parts), axis)
+def one_hot(codes: Tensor, dim: int) -> Tensor:
+    """Return ``(*codes.shape, dim)`` for whole numbers given as floats. NaN stays NaN."""
+    return torch.stack([(1 - (codes - k).abs()).clamp(min=0) for k in range(dim)], -1)
 
 
 def _powers(data: Tensor, degree: int) -> list[Tensor]:
@@ -52,8 +57,8 @@ def poly(data: Tensor, degree: int = 2, axis: int = -1) -> Tensor:
         >>> poly(torch.tensor([0.5]))
         tensor([[1.0000, 0.5000, 0.2500]])
     """
-    _check_tensor(data)
-    return _components(_powers(data, _check_size("degree", degree, 0)), axis)
+    check_tensor(data)
+    return torch.stack(_powers(data, _check_size("degree", degree, 0)), axis)
 
 
 def add_ones(data: Tensor, axis: int = -1) -> Tensor:
@@ -71,11 +76,11 @@ def unit(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
         tensor([[1.0000, 0.0000],
                 [0.7071, 0.7071]])
     """
-    _check_tensor(data)
+    check_tensor(data)
     angle, degree = data * (math.pi / 2), _check_size("dim", dim) - 1
     cos, sin = _powers(angle.cos(), degree), _powers(angle.sin(), degree)
     inner = [math.comb(degree, k) ** 0.5 * cos[degree - k] * sin[k] for k in range(1, degree)]
-    return _components([cos[degree], *inner, sin[degree]][:dim], axis)
+    return torch.stack([cos[degree], *inner, sin[degree]][:dim], axis)
 
 
 def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
@@ -86,10 +91,10 @@ def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
 
 def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
-    _check_tensor(data)
+    check_tensor(data)
     waves = harmonics(data, _check_size("dim", dim) // 2, 1.0)[: dim - 1]
     ones = torch.ones_like(waves[0] if waves else data * 1.0)
-    return _components([ones, *[wave.mul_(math.sqrt(2)) for wave in waves]], axis)
+    return torch.stack([ones, *[wave.mul_(math.sqrt(2)) for wave in waves]], axis)
 
 
 def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tensor:
@@ -100,24 +105,21 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
         tensor([[1., 0., 1.],
                 [1., 1., 1.]])
     """
-    _check_tensor(data)
+    check_tensor(data)
     _check_range(data, 1, "discretize")
-    scales = [
-        float(_check_size("base", base)) ** (i + 1) for i in range(_check_size("level", level))
-    ]
-    digits = _components(
-        [(data.detach() * scale).floor_().remainder_(base) for scale in scales], axis
-    )
+    _check_size("base", base)
+    scales = [float(base) ** (i + 1) for i in range(_check_size("level", level))]
+    digits = torch.stack([(data.detach() * it).floor_().remainder_(base) for it in scales], axis)
     return digits.masked_fill_((data >= 1).unsqueeze(axis), base - 1)
 
 
 def basis(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the one-hot vector of each integer from 0 to ``dim - 1``, as int64."""
-    _check_tensor(data)
+    check_tensor(data)
     if data.is_floating_point() or data.is_complex():
         raise TypeError(f"basis takes integers, got {data.dtype}; see discretize, or Basis")
     _check_range(data, _check_size("dim", dim) - 1, "basis")
-    return _components([data == k for k in range(dim)], axis).long()
+    return torch.stack([data == k for k in range(dim)], axis).long()
 
 
 class Embedding(nn.Module):
@@ -186,6 +188,4 @@ class Basis(Embedding):
         if not x.is_floating_point():
             return basis(x, self.dim)
         _check_range(x, 1, "Basis")
-        bins = (x.detach() * self.dim).floor().clamp(0, self.dim - 1)
-        # Arithmetic instead of a comparison, so that NaN stays NaN.
-        return _components([(1 - (bins - k).abs()).clamp(min=0) for k in range(self.dim)], -1)
+        return one_hot((x.detach() * self.dim).floor().clamp(0, self.dim - 1), self.dim)

@@ -1,8 +1,7 @@
-"""Checks the sizes and counts that users give."""
+"""Checks the sizes and counts that users give, and writes them for users."""
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 MOST_SITES = 100_000
 MOST_PARAMETERS = 4 * 10**9
@@ -10,7 +9,7 @@ MOST_PARAMETERS = 4 * 10**9
 Sizes = int | Sequence[int]
 
 
-def positive(name: str, value: Any, most: int | None = None) -> int:
+def positive(name: str, value: object, most: int | None = None) -> int:
     """Return ``value`` as an int, or raise."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -20,9 +19,9 @@ def positive(name: str, value: Any, most: int | None = None) -> int:
     return int(value)
 
 
-def per_site(name: str, value: Any, count: int) -> list[int]:
+def per_site(name: str, value: Sizes | None, count: int) -> list[int]:
     """Return ``count`` sizes, from one for all or from one each."""
-    if value is None or isinstance(value, Integral | float | str):
+    if value is None or isinstance(value, int | Integral | float | str):
         return [positive(name, value)] * count
     if len(value) != count:
         raise ValueError(
@@ -38,14 +37,14 @@ def check_total(n_parameters: int) -> None:
         )
 
 
-def single(**sizes: Any) -> None:
+def single(**sizes: object) -> None:
     """Raise unless each size that is given is one integer."""
     for name, size in sizes.items():
         if size is not None:
             positive(name, size)
 
 
-def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+def pair(name: str, value: object, least: int = 1) -> tuple[int, int]:
     """Return two sizes, from one for both or from one each."""
     both = (value, value) if isinstance(value, Integral) else value
     if (
@@ -55,6 +54,12 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     ):
         raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
     return int(both[0]), int(both[1])
+
+
+def span(sizes: Sequence[int]) -> str:
+    """Return sizes in short: ``10`` or ``3..10``."""
+    low, high = min(sizes, default=1), max(sizes, default=1)
+    return str(low) if low == high else f"{low}..{high}"
 
 
 def readable_bytes(n_bytes: float) -> str:

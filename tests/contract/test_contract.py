@@ -53,7 +53,7 @@ def networks(model):
 
 def test_every_public_model_has_a_case():
     public = {name for name, kind in vars(tn.models).items() if inspect.isclass(kind)}
-    assert public - {"MPSData"} <= CASES.keys()
+    assert public - {"MPSData", "Convolutional"} <= CASES.keys()
 
 
 def test_running_changes_nothing_and_keeps_nothing(model, case, like):

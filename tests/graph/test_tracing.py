@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import tnlib as tn
 from tests.contract.cases import MODELS, HandWired
 from tests.helpers import assert_near, einsum_of
-from tnlib.models.ladders import ordered, product
+from tnlib.models.contractions import ordered, product
 from tnlib.runtime import compile_program
 
 

@@ -92,11 +92,22 @@ def test_state_dicts_bring_or_remove_them_and_lists_are_divided(build):
     assert_near(divides(x), expected[1], 1e-5)
 
 
-def test_loading_only_the_parameters_leaves_them():
-    model = layer()
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.Sequential])
+def test_loading_only_the_parameters_leaves_them(packed, wrap):
+    model = wrap(layer(packed=packed))
     before = snapshot(model)
-    model.load_state_dict(dict(model.named_parameters()), strict=False)
+    model.load_state_dict({k: p.detach() for k, p in model.named_parameters()}, strict=False)
     assert_unchanged(model, before)
+
+
+def test_a_whole_state_removes_them_from_an_inner_unpacked_model(tmp_path):
+    plain, x = torch.nn.Sequential(layer(packed=False, init_method="randn")), torch.rand(4, 6)
+    first, second = [torch.nn.Sequential(layer(packed=False)) for _ in range(2)]
+    tn.save(plain, tmp_path / "plain")
+    first.load_state_dict(plain.state_dict(), strict=False)
+    for model in (first, tn.load(tmp_path / "plain", into=second)):
+        assert_near(model(x), plain(x), 1e-5)
 
 
 def test_a_state_dict_that_does_not_fit_leaves_them():

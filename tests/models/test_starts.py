@@ -1,12 +1,16 @@
 """Every model learns from its default start."""
 
+import copy
+import pickle
+
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import tnlib as tn
 from tests.helpers import assert_near, assert_unchanged, snapshot
 from tnlib.embeddings import Basis, Poly, Unit, unit
-from tnlib.models import PEPS, UMPS, Tree, UMPSLayer, UTree
+from tnlib.models import PEPS, UMPS, BornMachine, MPSLayer, Tree, UMPSLayer, UTree
 
 LAYERS = [32, 16, 8, 4, 2, 1]
 
@@ -77,3 +81,67 @@ def test_a_long_uniform_layer_adapts_to_sparse_images(embedding, bond):
     before = snapshot(model)
     model.adapt_to(1 - x)
     assert_unchanged(model, before)
+
+
+def _step(model, x):
+    model(x).sum().backward()
+    for parameter in model.parameters():
+        parameter.data -= 1e-3 * parameter.grad
+
+
+def _change_one_sign(model, x):
+    values = model.weights_0.detach().numpy()
+    values[values.argmax()] *= -1
+
+
+ADAPTABLE = {
+    "MPSLayer": lambda: (MPSLayer(5, 2, 2, 3), unit(torch.rand(32, 4))),
+    "Tree": lambda: (
+        Tree([2, 1], [[2, 2, 3], [3, 3, 2]], embedding=Unit(2)),
+        torch.rand(32, 4) / 2,
+    ),
+    "BornMachine": lambda: (BornMachine(4, 2, 4), torch.rand(32, 4).round()),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTABLE)
+@pytest.mark.parametrize(
+    "use",
+    [
+        _step,
+        _change_one_sign,
+        lambda model, x: model.load_state_dict(model.state_dict()),
+        lambda model, x: model.canonicalize(rank=2),
+        lambda model, x: model.requires_grad_(False),
+        lambda model, x: prune.identity(model, "weights_0"),
+        lambda model, x: setattr(model, "input_weights", torch.ones(2)),
+        lambda model, x: model.adapt_to(x),
+    ],
+)
+def test_a_used_model_is_never_started_again(name, use):
+    model, x = ADAPTABLE[name]()
+    use(model, x)
+    before = snapshot(model)
+    model.adapt_to(x[:16])
+    assert_unchanged(model, before)
+
+
+@pytest.mark.parametrize("name", ADAPTABLE)
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda model, x: model.bfloat16().float(),
+        lambda model, x: copy.deepcopy(model.double()),
+        lambda model, x: pickle.loads(pickle.dumps(model)),
+        lambda model, x: model(x).sum().backward() or model,
+        lambda model, x: model.unpack() or model,
+        lambda model, x: (model.load_state_dict({}, strict=False), model)[1],
+    ],
+)
+def test_a_model_that_was_only_cast_copied_or_called_is_new(name, route):
+    model, x = ADAPTABLE[name]()
+    model = route(model, x)
+    parameters, before = list(model.parameters()), model(x.to(model.dtype))
+    model.adapt_to(x.to(model.dtype))
+    assert not torch.allclose(model(x.to(model.dtype)), before)
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))

@@ -16,6 +16,7 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
 from tnlib.models import MPOLinear
+from tnlib.models.embedded import as_whole
 from tnlib.provenance import Provenance, provenance_of, update_provenance
 
 State = Mapping[str, Tensor]
@@ -161,7 +162,7 @@ def _load_state(model: nn.Module, state: State, assign: bool = False) -> None:
         tensors = [state[name] for name in names if name in state]
         if not all(torch.equal(tensors[0], other) for other in tensors[1:]):
             raise ValueError(f"{' and '.join(names)} are tied in the model, but differ in the file")
-    model.load_state_dict(attachments.in_own_names(model, state), assign=assign)
+    model.load_state_dict(as_whole(model, attachments.in_own_names(model, state)), assign=assign)
 
 
 def _prepare(model: nn.Module, header: Header) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tnlib.models import MPSLayer
+from tnlib.models.chain import Boundary
 from tnlib.models.embedded import EmbeddingLike
 
 _CORE = re.compile(r"param_mats_env_node_\((\d+)\)")
@@ -73,7 +74,7 @@ def from_tensorkrowch(
     if not 0 <= position < len(dims):
         raise ValueError(f"out_position must be from 0 to {len(dims) - 1}, got {position}")
     out_dim = dims.pop(position)
-    boundary = "obc" if ends else "pbc"
+    boundary: Boundary = "obc" if ends else "pbc"
     model = MPSLayer(
         len(cores),
         dims,

@@ -30,6 +30,21 @@ def exact(tensor: Tensor) -> Tensor:
     return widened(tensor.detach())
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """Return ``exact(tensor)`` in memory of its own."""
+    return exact(tensor).clone()
+
+
+def flattened(core: Tensor) -> Tensor:
+    """Join the ``input`` and any ``output`` of ``(left, input, right, *output)`` into ``phys``."""
+    return core if core.ndim == 3 else core.movedim(2, -1).flatten(1, -2)
+
+
+def unflattened(core: Tensor, shape: Sequence[int]) -> Tensor:
+    """Invert ``flattened``, given a shape whose bonds may differ."""
+    return core if len(shape) == 3 else core.unflatten(1, (shape[1], *shape[3:])).movedim(-1, 2)
+
+
 def absorb(matrix: Tensor, core: Tensor) -> Tensor:
     """Multiply a matrix into a core's left bond."""
     return (matrix @ core.flatten(1)).view(-1, *core.shape[1:])
@@ -270,14 +285,10 @@ def closed_ends(left: Tensor, cores: Sequence[Tensor], right: Tensor) -> tuple[C
         last = torch.tensordot(left, cores[0], 1).unsqueeze(0).transpose(0, 2)
     can_read = not (left.is_meta or transforming() or torch.compiler.is_compiling())
     if can_read and not (absorbs_safely(left, cores[0]) and absorbs_safely(right, last)):
-        flat = [core.movedim(2, -1).flatten(1, -2) for core in cores]
-        whole = [left.view(1, 1, -1), *flat, right.view(-1, 1, 1)]
+        whole = [left.view(1, 1, -1), *map(flattened, cores), right.view(-1, 1, 1)]
         (left, *flat, right), logs, _ = conditioned([widened(core) for core in whole])
         left, right, log_scale = left.flatten(), right.flatten(), math.fsum(logs)
-        cores = [
-            new.unflatten(1, (old.shape[1], *old.shape[3:])).movedim(-1, 2)
-            for new, old in zip(flat, cores, strict=True)
-        ]
+        cores = list(map(unflattened, flat, [core.shape for core in cores]))
     cores[0] = torch.tensordot(left, cores[0], 1).unsqueeze(0)
     cores[-1] = torch.tensordot(cores[-1], right, ([2], [0])).unsqueeze(2)
     return cores, log_scale

@@ -4,6 +4,7 @@ from tnlib.models.born import BornMachine
 from tnlib.models.convolutional import (
     ConvMPS,
     ConvMPSLayer,
+    Convolutional,
     ConvPEPS,
     ConvTree,
     ConvUMPS,
@@ -11,13 +12,13 @@ from tnlib.models.convolutional import (
     ConvUPEPS,
     ConvUTree,
 )
-from tnlib.models.mpo import MPO, UMPO, MPSData
+from tnlib.models.mpo import MPO, MPSData
 from tnlib.models.mpo_linear import MPOLinear
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
 from tnlib.models.peps import PEPS, UPEPS
 from tnlib.models.tree import Tree, UTree
-from tnlib.models.uniform import UMPS, UMPSLayer
+from tnlib.models.uniform import UMPO, UMPS, UMPSLayer
 
 __all__ = [
     "MPO",
@@ -35,6 +36,7 @@ __all__ = [
     "ConvUMPSLayer",
     "ConvUPEPS",
     "ConvUTree",
+    "Convolutional",
     "MPOLinear",
     "MPSData",
     "MPSLayer",

@@ -1,24 +1,25 @@
 """A generative model: probabilities are the squared amplitudes of a matrix product state."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from tnlib.arguments import saved
+from tnlib.embeddings import one_hot
 from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.network import Explanation
 from tnlib.graph.node import Device
-from tnlib.kernels.modes import can_inspect
+from tnlib.kernels.modes import can_read, peak
 from tnlib.linalg.chains import exact
 from tnlib.linalg.mixtures import mixture_cores
 from tnlib.linalg.sampling import sample_chain
-from tnlib.models.chain import span
-from tnlib.models.input_summary import InputSummary
+from tnlib.models.canonical import check_finite
 from tnlib.models.input_weights import weighted
 from tnlib.models.mps import MPS
-from tnlib.sizes import Sizes, positive, single
+from tnlib.models.starts import InputSummary
+from tnlib.sizes import Sizes, positive, single, span
 
 _NOISE = 1e-2
 _MOST_ENTRIES = 10**9
@@ -38,6 +39,7 @@ class BornMachine(MPS):
         1.0
     """
 
+    saved_arguments = saved("n_features", "bond_dim", "packed", phys_dim=lambda it: it.n_categories)
     n_samples_to_adapt = 8192
     suggested_batch_size = 512  # The norm costs the same at any batch size.
 
@@ -53,80 +55,71 @@ class BornMachine(MPS):
         packed: bool = True,
     ) -> None:
         single(phys_dim=phys_dim)
-        self.__dict__["_levels"] = phys_dim
-        noise: dict[str, Any] = {"std": _NOISE} if tensors is None else {}
-        super().__init__(
-            n_features,
-            phys_dim,
-            bond_dim,
-            "obc",
-            None if tensors is None else weighted(tensors, None),  # It takes no vectors to divide.
-            device=device,
-            dtype=dtype,
-            packed=packed,
-            **noise,
-        )
+        cores = None if tensors is None else weighted(tensors, None)  # It has no vectors to divide.
+        options: dict = {"std": _NOISE} if tensors is None else {}
+        options |= {"device": device, "dtype": dtype, "packed": packed}
+        super().__init__(n_features, phys_dim, bond_dim, "obc", cores, **options)
         if self.boundary != "obc" or len(set(self.phys_dim)) > 1:
             raise ShapeError("a Born machine needs the cores of an open chain with one phys_dim")
         self.n_categories = self.phys_dim[0]
-        self._mark_start(tensors is None)
+        self._started(None, is_default=tensors is None)
 
-    def adapt_to(self, x: Tensor) -> None:
-        """Start from a mixture of Markov chains fitted to ``x``, if the weights are untouched.
+    def adapt_to(self, x: Tensor) -> None:  # type: ignore[override]
+        """Start from a mixture of Markov chains fitted to a batch, if the machine is still new.
 
         ``fit`` calls this. From the uniform start, gradients learn only what neighbours share.
         """
         n_chains = min(self.bond_dim, default=0) // self.n_categories
-        if not n_chains or not self._is_untouched():
+        if not n_chains or not self._is_new():
             return
         cores = mixture_cores(self._categories(x).long().cpu(), self.n_categories, n_chains)
         with torch.no_grad():
             for node, core in zip(self._mats_env, cores, strict=True):
                 values = node.require_tensor().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
+        self._started(None, is_default=False)
 
     def _summary(self) -> InputSummary:
-        return InputSummary(torch.ones(self.__dict__["_levels"], device="cpu"))
+        return InputSummary(torch.ones(self.phys_dim[0], device="cpu"))
 
     @property
     def suggested_lr(self) -> float:
+        """The peak rate for ``fit``."""
         return min(1e-2, 0.15 / self.n_features)
 
     @staticmethod
-    def suggested_loss(output: Tensor, _: Any) -> Tensor:
+    def suggested_loss(output: Tensor, _: object) -> Tensor:
         """The negative log-likelihood per sample, in nats."""
         return -output.mean()
 
     def _categories(self, x: Tensor) -> Tensor:
         x = self._flattened(x)
-        if can_inspect(x) and x.numel():
-            bad = (
-                (x < 0)
-                | (x >= self.n_categories)
-                | ((x.frac().abs() > 0) if x.is_floating_point() else False)
-            )
-            if bad.any():
+        if can_read(x) and x.numel():
+            values = x.detach() if x.is_floating_point() else x.float()
+            bad = (values < 0) | (values >= self.n_categories) | (values.frac() > 0)
+            if peak(bad):
                 raise ValueError(
                     f"expected integers from 0 to {self.n_categories - 1}, got "
-                    f"{x[bad][0].item():g}; binarize grey images first, as in x > 0.5"
+                    f"{peak(values.where(bad, -torch.inf)):g}; binarize grey images first, as in x > 0.5"
                 )
         return x
 
-    def embed(self, data: Any) -> Tensor:
-        like = self._like()
-        x = self._categories(data).detach().to(like.dtype.to_real())
-        return torch.stack([(1 - (x - k).abs()).clamp(min=0) for k in range(self.n_categories)], -1)
+    def embed(self, data: Tensor) -> Tensor:
+        """Return one-hot vectors, ``(batch, n_features, phys_dim)``."""
+        codes = self._categories(data).detach().to(self._like().real.dtype)
+        return one_hot(codes, self.n_categories)
 
     def contract(self) -> Node:  # type: ignore[override]
         """Return ``log |ψ(x)|``."""
         return super().contract().log_abs()
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        """Return ``log_prob(x)``."""
         return 2 * (super().forward(x) - self.norm(log_scale=True))
 
     def explain(self, *, batch_size: int = 64) -> Explanation:  # type: ignore[override]
         """Describe both plans of a call: that of the amplitudes, and that of the norm."""
-        norm = self._explain("_overlap", None, batch_size, None, "log")
+        norm = self._explain("_transfer", None, batch_size, None, None, "log")
         return Explanation(f"amplitudes\n{super().explain(batch_size=batch_size)}\n\nnorm\n{norm}")
 
     def log_prob(self, x: Tensor) -> Tensor:
@@ -134,7 +127,7 @@ class BornMachine(MPS):
         return self(x)
 
     def _drawn(self, n: int, given: Tensor | None, generator: torch.Generator | None) -> Tensor:
-        self._check_finite()
+        check_finite(self)
         return sample_chain(self._closed(exact)[0], n, given, generator)
 
     def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
@@ -161,14 +154,6 @@ class BornMachine(MPS):
             raise ValueError("x has NaN among its known entries")
         given = values.long().masked_fill(~known.reshape(values.shape), -1).cpu()
         return self._drawn(len(x), given, generator).view(x.shape).to(x)
-
-    def config(self) -> dict[str, Any]:
-        return {
-            "n_features": self.n_features,
-            "phys_dim": self.n_categories,
-            "bond_dim": self.bond_dim,
-            "packed": self.packed,
-        }
 
     def extra_repr(self) -> str:
         sites = f"sites={self.n_features}x{self.n_categories}"

@@ -2,80 +2,50 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, starmap
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from tnlib.errors import ShapeError
-from tnlib.graph import Edge, Node, ParamNode, fills
-from tnlib.graph.wiring import join_chain
+from tnlib.graph import Edge, Node, ParamNode, TensorNetwork
+from tnlib.graph.wiring import aliases, join_chain
 from tnlib.linalg import chains
 from tnlib.linalg.scales import Cores, with_scale
-from tnlib.linalg.splitting import check_mode
-from tnlib.linalg.truncation import Truncation
-from tnlib.models.embedded import EmbeddedNetwork, narrowed
-from tnlib.models.input_weights import weighted
-from tnlib.models.ladders import closed_twins
+from tnlib.models import canonical
+from tnlib.models.canonical import CanonicalMode, CanonicalReport
+from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.models.input_weights import weighted, weights_of
+from tnlib.models.starts import Shape
 from tnlib.sizes import MOST_SITES, Sizes, check_total, per_site, positive
 
-Shape = tuple[int, ...]
+Boundary = Literal["obc", "pbc"]
 
 
-@dataclass(frozen=True, repr=False)
-class CanonicalReport:
-    """What ``canonicalize`` changed."""
-
-    bond_dim_before: list[int]
-    bond_dim: list[int]
-    parameters_before: int
-    parameters: int
-    _error: Callable[[], float] = field(compare=False)
-
-    @cached_property
-    def relative_error(self) -> float:
-        """``‖after - before‖ / ‖before‖`` of the whole weight tensor, computed on first use."""
-        return self._error()
-
-    def __repr__(self) -> str:
-        return (
-            f"CanonicalReport(bonds {span(self.bond_dim_before)} -> {span(self.bond_dim)}, "
-            f"parameters {self.parameters_before:,} -> {self.parameters:,})"
-        )
-
-
-def span(sizes: Sequence[int]) -> str:
-    """Return sizes in short: ``10`` or ``3..10``."""
-    low, high = min(sizes, default=1), max(sizes, default=1)
-    return str(low) if low == high else f"{low}..{high}"
-
-
-def check_boundary(boundary: str) -> str:
+def check_boundary(boundary: Boundary) -> Boundary:
     if boundary not in ("obc", "pbc"):
         raise ValueError(f"boundary must be 'obc' (open) or 'pbc' (periodic), got {boundary!r}")
     return boundary
 
 
 def core_shapes(
-    inputs: Sequence[int], bond_dim: Sizes | None, boundary: str, outputs: Sequence[int] = ()
+    inputs: Sequence[int], bond_dim: Sizes | None, boundary: Boundary, outputs: Sequence[int] = ()
 ) -> list[Shape]:
     """Return ``(left, input, right, *output)`` for each site. Open ends have a full-size bond."""
     is_open = check_boundary(boundary) == "obc"
     bonds = per_site("bond_dim", bond_dim, len(inputs) - is_open)
     ends = (bonds or [1]) if is_open else bonds[-1:]
-    pairs = pairwise([ends[0], *bonds, *ends[-1:] * is_open])
-    shapes = [
-        (a, d, b, *outputs[i : i + 1])
-        for i, (d, (a, b)) in enumerate(zip(inputs, pairs, strict=True))
-    ]
+    sites = enumerate(zip(inputs, pairwise([ends[0], *bonds, *ends[-1:] * is_open]), strict=True))
+    shapes = [(a, d, b, *outputs[i : i + 1]) for i, (d, (a, b)) in sites]
     check_total(sum(map(math.prod, shapes)))
     return shapes
 
 
 def closed(
-    tensors: Sequence[Tensor], rank: int, boundary: str, n_batches: int = 0
-) -> tuple[list[Tensor], str]:
+    tensors: Sequence[Tensor], rank: int, boundary: Boundary, n_batches: int = 0
+) -> tuple[list[Tensor], Boundary]:
     """Return given cores as plain tensors with all their bonds, and the boundary they imply.
 
     An open chain has no outer bonds, or ones of size 1. The second kind is also a ring, so
@@ -101,9 +71,8 @@ def closed(
         if a.shape[n_batches + 2] != b.shape[n_batches]:
             following = shapes[(i + 1) % len(cores)]
             raise ShapeError(f"tensor {i}, {shapes[i]}, does not fit the next one, {following}")
-        if (a.dtype, a.device) != (b.dtype, b.device) or not (
-            a.is_floating_point() or a.is_complex()
-        ):
+        is_inexact = a.is_floating_point() or a.is_complex()
+        if (a.dtype, a.device) != (b.dtype, b.device) or not is_inexact:
             raise TypeError(
                 f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and "
                 f"{b.dtype} on {b.device}"
@@ -113,7 +82,7 @@ def closed(
     return cores, "obc" if is_open else "pbc"
 
 
-def compact(cores: Sequence[Tensor], boundary: str, n_batches: int = 0) -> list[Tensor]:
+def compact(cores: Sequence[Tensor], boundary: Boundary, n_batches: int = 0) -> list[Tensor]:
     """Invert ``closed``."""
     cores = list(cores)
     if boundary == "obc":
@@ -122,44 +91,49 @@ def compact(cores: Sequence[Tensor], boundary: str, n_batches: int = 0) -> list[
     return cores
 
 
-def _precise(core: Tensor) -> Tensor:
-    return chains.exact(core).clone()
+def chain_of(network: TensorNetwork, shapes: Sequence[Shape]) -> list[Node]:
+    """Add empty nodes ``(left, input, right, *output)`` to a network, joined in a row."""
+    names = ("left", "input", "right", "output")[: len(shapes[0])]
+    nodes: list[Node] = [
+        ParamNode(shape, names, f"mats_env_node_({site})", network)
+        for site, shape in enumerate(shapes)
+    ]
+    join_chain(nodes, right=2, left=0)
+    return nodes
 
 
 class Chain(EmbeddedNetwork):
-    """Cores with the axes ``(left, input, right, ...)``, closed by two vectors or into a ring."""
+    """Cores with the axes ``(left, input, right, ...)``, closed by two vectors or into a ring.
 
-    boundary: str
-    n_features: int  # The number of sites. It stays while a subclass merges nodes.
-    _left_node: Node | None
-    _right_node: Node | None
-    _mats_env: list[Node]
+    Attributes:
+        boundary: ``"obc"`` (open) or ``"pbc"`` (periodic).
+        n_features: The number of sites. It stays while a subclass merges nodes.
+    """
 
-    def _sources(self, count: int) -> list[int]:
-        """Return for each site the first that has the same core."""
-        return list(range(count))
+    _left_node: Node | None = None
+    _right_node: Node | None = None
+    _own_site: int | None = None  # The output of a layer, which never shares its core.
 
-    def _build(self, cores: Sequence[Tensor], boundary: str, packed: bool) -> None:
-        """Create the nodes. Sites that share a core ignore all tensors but the first's."""
-        self.boundary, self._left_node, self._right_node = boundary, None, None
-        self.n_features = len(cores)
-        names, sources = ("left", "input", "right", "output"), self._sources(len(cores))
-        self._mats_env = nodes = list[Node]()
-        tensors: dict[Node, Tensor | Node] = {}
-        for site, core in enumerate(cores):
-            nodes.append(ParamNode(core.shape, names[: core.ndim], f"mats_env_node_({site})", self))
-            tensors[nodes[-1]] = core if sources[site] == site else nodes[sources[site]]
-        join_chain(nodes, right=2, left=0)
+    def _build(self, shapes: Sequence[Shape], boundary: Boundary) -> None:
+        self.boundary, self.n_features = boundary, len(shapes)
+        self._mats_env = nodes = chain_of(self, shapes)
         if boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
-            self._left_node = ParamNode(cores[0].shape[:1], ["right"], "left_node", self)
-            self._right_node = ParamNode(core.shape[2:3], ["left"], "right_node", self)
-            self._left_node["right"] ^ nodes[0]["left"]
-            nodes[-1]["right"] ^ self._right_node["left"]
-            for node in (self._left_node, self._right_node):
-                tensors[node] = fills.fill(node.shape, "copy", core.device, core.dtype)
-        self.init_tensors(tensors, packed)
+            self._left_node = ParamNode(shapes[0][:1], ["right"], "left_node", self)
+            self._right_node = ParamNode(shapes[-1][2:3], ["left"], "right_node", self)
+            join_chain([self._left_node, nodes[0]], right=0, left=0)
+            join_chain([nodes[-1], self._right_node], right=2, left=0)
+
+    def _shared_sites(self) -> list[int]:
+        sites = range(self.n_features if self._is_uniform else 0)
+        return [site for site in sites if site != self._own_site]
+
+    def _by_node(self, cores: Sequence[Tensor]) -> dict[Node, Tensor]:
+        """Return the tensor of each node: these cores, and boundary vectors ``(1, 0, ...)``."""
+        ends = {self._left_node: cores[0].shape[0], self._right_node: cores[-1].shape[2]}
+        vectors = {node: torch.eye(1, n).to(cores[0])[0] for node, n in ends.items() if node}
+        return dict(zip(self._mats_env, cores, strict=True)) | vectors
 
     @property
     def mats_env(self) -> list[Node]:
@@ -183,7 +157,7 @@ class Chain(EmbeddedNetwork):
         return [node.size("right") for node in nodes]
 
     def update_bond_dim(self) -> None:
-        """Do nothing: ``bond_dim`` is always read from the nodes."""
+        """Do nothing. TensorKrowch needs this call; here ``bond_dim`` is read from the nodes."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -191,10 +165,8 @@ class Chain(EmbeddedNetwork):
 
         They carry the model's ``input_weights``, if it has any.
         """
-        return weighted(compact(self.closed_cores(), self.boundary), self._copied_weights())
-
-    def _copied_weights(self) -> Tensor | None:
-        return None if self.input_weights is None else self.input_weights.clone()
+        cores = self.closed_cores()
+        return weighted(compact(cores, self.boundary), weights_of(cores))
 
     def _closed(self, convert: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], float]:
         """Return the converted cores, closed as by ``chains.closed_ends``."""
@@ -202,55 +174,51 @@ class Chain(EmbeddedNetwork):
         cores = [convert(core) for core in self.read_tensors([*self._mats_env, *ends])]
         return chains.closed_ends(cores[-2], cores[:-2], cores[-1]) if ends else (cores, 0.0)
 
-    def closed_cores(self, precise: bool = False) -> list[Tensor]:
-        """Return the cores with the boundary vectors absorbed, so that outer bonds have size 1.
+    def closed_cores(self) -> list[Tensor]:
+        """Return ``tensors`` with outer bonds, of size 1 for an open chain.
 
-        If the end cores cannot hold those products, the scale is spread over all cores.
-
-        Args:
-            precise: Whether to return detached copies in double precision on the CPU.
+        If the end cores cannot hold the boundary vectors, the scale is spread over all cores.
         """
-        cores, log_scale = self._closed(_precise if precise else lambda core: core)
+        (cores, log_scale), like = self._closed(lambda core: core), self._like()
         cores = with_scale(cores, log_scale) if log_scale else cores
-        if precise:
-            return cores
-        like = self._like()
-        cores = cores if cores[0].dtype == like.dtype else narrowed(cores, like)
-        return weighted([core.to(like.device) for core in cores], self._copied_weights())
+        if cores[0].dtype != like.dtype:
+            cores = [canonical.narrowed(core, like.dtype, like.device) for core in cores]
+        weights = None if self.input_weights is None else self.input_weights.clone()
+        return weighted([core.to(like.device) for core in cores], weights)
 
     def flat_cores(self) -> Cores:
-        """Return precise closed cores as ``(left, phys, right)``; ``phys`` joins all other axes."""
-        self._check_factorizable(self._mats_env)
-        return [core.movedim(2, -1).flatten(1, -2) for core in self.closed_cores(precise=True)]
+        """Return double copies on the CPU, as ``(left, phys, right)``; ``phys`` joins all other axes."""
+        canonical.check_factorizable(self, self._mats_env)
+        cores, log_scale = self._closed(chains.copied)
+        return list(map(chains.flattened, with_scale(cores, log_scale) if log_scale else cores))
 
     def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
         """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
-        self._replace_cores(self._by_node(cores))
+        shaped = starmap(
+            chains.unflattened, zip(cores, [it.shape for it in self._mats_env], strict=True)
+        )
+        canonical.replace_cores(self, self._by_node(list(shaped)), self._like())
 
-    def _by_node(self, cores: Sequence[Tensor]) -> dict[Node, Tensor]:
-        """Return the tensor of each node, for cores in the form of ``flat_cores``."""
-        new = {node: cores[0].new_ones(1) for node in (self._left_node, self._right_node) if node}
-        for node, core in zip(self._mats_env, cores, strict=True):
-            _, phys, _, *output = node.shape
-            new[node] = core.unflatten(1, (phys, *output)).movedim(-1, 2)
-        return new
-
-    def twins(self, conjugate: bool = False) -> list[Node]:
+    def aliases(self, conjugate: bool = False) -> list[Node]:
         """Return a stand-in for each site, with dangling inputs, to build other networks from."""
-        return closed_twins(self._mats_env, self._left_node, self._right_node, conjugate)
+        if self._left_node is None or self._right_node is None:
+            return aliases(self._mats_env, conjugate)
+        first, *sites, last = aliases(
+            [self._left_node, *self._mats_env, self._right_node], conjugate
+        )
+        sites[0] = first @ sites[0]
+        sites[-1] = sites[-1] @ last
+        return sites
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the bonds from left to right, with those to the boundary vectors."""
-        own, nodes = (
-            set(self.bonds()),
-            [node for node in (self._left_node, *self._mats_env) if node],
-        )
+        own, nodes = set(self.bonds()), filter(None, (self._left_node, *self._mats_env))
         return [node["right"] for node in nodes if node["right"] in own]
 
     def canonicalize(
         self,
         oc: int | None = None,
-        mode: str = "svd",
+        mode: CanonicalMode = "svd",
         rank: int | None = None,
         cum_percentage: float | None = None,
         cutoff: float | None = None,
@@ -275,26 +243,18 @@ class Chain(EmbeddedNetwork):
                 It is done in any case for a ring's closing bond, and for a gauge so lopsided that
                 a direction which matters would look like rounding noise.
         """
-        rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
-        check_mode(mode, rule, ("svd", "svdr", "qr"))
-        center = self.n_features - 1 if oc is None else oc
-        if not 0 <= center < self.n_features:
-            raise ValueError(f"oc must be a site from 0 to {self.n_features - 1}, got {oc}")
+        rule = canonical.rule_for(mode, rank, cum_percentage, cutoff)
         before, bonds, count = self.flat_cores(), self.bond_dim, self.n_parameters()
+        center = len(before) - 1 if oc is None else oc
+        if not 0 <= center < len(before):
+            raise ValueError(f"oc must be a site from 0 to {len(before) - 1}, got {oc}")
         cores, log_scale = chains.canonical_form(
-            before,
-            center,
-            None if mode == "qr" else rule,
-            rescale=renormalize,
-            orthogonalize=orthogonalize,
+            before, center, rule, rescale=renormalize, orthogonalize=orthogonalize
         )
         cores = chains.with_random_signs(cores) if mode == "svdr" else cores
-        cores = self._with_scale(cores, log_scale, None if renormalize else center)
-        self.set_flat_cores(cores)
-        return CanonicalReport(
-            bonds,
-            self.bond_dim,
-            count,
-            self.n_parameters(),
-            partial(chains.relative_error, before, cores),
+        cores = canonical.rescaled(
+            cores, log_scale, None if renormalize else center, self._like().dtype
         )
+        self.set_flat_cores(cores)
+        error = partial(chains.relative_error, before, cores)
+        return CanonicalReport(bonds, self.bond_dim, count, self.n_parameters(), error)

@@ -1,14 +1,19 @@
 """Tensor networks that slide over images. The sites are a patch's pixels."""
 
+import math
 from collections.abc import Sequence
-from operator import lt
-from typing import Any
+from operator import attrgetter, lt
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from tnlib.arguments import saved
+from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
+from tnlib.graph.inputs import Data
 from tnlib.kernels.patches import Sliding, cut_patches
+from tnlib.models.chain import Boundary
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
@@ -17,22 +22,37 @@ from tnlib.models.tree import Tree, UTree
 from tnlib.models.uniform import UMPS, UMPSLayer
 from tnlib.sizes import Sizes, pair
 
-_MODES = ("flat", "snake")
+PixelOrder = Literal["flat", "snake"]
+
+_WINDOW = saved("kernel_size", "stride", "padding", "dilation", "mode")
+_CHAIN = saved("in_channels", _WINDOW)
+_FIXED = dict.fromkeys(["n_batches", "n_features", "phys_dim", "in_dim", "out_dim"])  # Not saved.
 
 
-def _check_mode(mode: str) -> str:
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {_MODES}, got {mode!r}")
-    return mode
+class Window:
+    """Cuts images into patches. Its sizes are those of ``nn.Conv2d``, as pairs."""
 
+    def __init__(self, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> None:
+        self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
+        self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation)
+        self.area = math.prod(self.kernel_size)
 
-def _area(kernel_size: Sizes) -> int:
-    height, width = pair("kernel_size", kernel_size)
-    return height * width
+    def patches(self, image: Tensor, channels: int, is_snake: bool) -> Tensor:
+        """Return ``(batch, height, width, pixel, channel)``."""
+        check_tensor(image)
+        sliding = Sliding(self.kernel_size, self.stride, self.dilation, is_snake)
+        (height, width), (above, beside) = sliding.spans, self.padding
+        least = height - 2 * above, width - 2 * beside
+        if image.ndim != 4 or image.shape[1] != channels or any(map(lt, image.shape[2:], least)):
+            wanted = f"(batch, {channels}, >={least[0]}, >={least[1]})"
+            raise ShapeError(f"expected images of shape {wanted}, got {tuple(image.shape)}")
+        if above or beside:
+            image = torch.nn.functional.pad(image, (beside, beside, above, above))
+        return cut_patches(image, sliding)
 
 
 class Convolutional(EmbeddedNetwork):
-    """Applies a network to each patch of ``(batch, channels, height, width)``.
+    """The base of the models that apply a network to each patch of ``(batch, channels, height, width)``.
 
     The channels are each pixel's vector. With ``embedding=``, images have one channel instead.
     The output is ``(batch, height, width)``, or with outputs ``(batch, outputs, height, width)``.
@@ -40,72 +60,51 @@ class Convolutional(EmbeddedNetwork):
     the order of a patch's pixels: ``"flat"`` by rows, or ``"snake"`` with odd rows reversed.
     """
 
-    def _slide(
-        self, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, mode: str
-    ) -> None:
-        self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
-        self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation)
-        self.mode = _check_mode(mode)
-        self.in_channels = self._input_size()
-        if _area(kernel_size) != self.n_inputs:
+    _modes: tuple[PixelOrder, ...] = ("flat", "snake")
+    kernel_size = property(attrgetter("window.kernel_size"), doc="A patch's height and width.")
+    stride = property(attrgetter("window.stride"), doc="The steps down and across.")
+    padding = property(attrgetter("window.padding"), doc="The zeros above and beside the image.")
+    dilation = property(attrgetter("window.dilation"), doc="The steps between a patch's pixels.")
+
+    def __init__(self, window: Window, mode: PixelOrder, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.window, self.mode = window, self._checked(mode)
+        if window.area != self.n_inputs:
             raise ShapeError(
-                f"the network has {self.n_inputs} inputs, but a patch is {self.kernel_size}"
+                f"the network has {self.n_inputs} inputs, but a patch is {window.kernel_size}"
             )
+        self.in_channels = self._input_edges()[0].size()
 
-    def _input_size(self) -> int:
-        """Return the length of the vector that the network takes for a pixel."""
-        raise NotImplementedError
+    def _checked(self, mode: PixelOrder) -> PixelOrder:
+        if mode not in self._modes:
+            raise ValueError(f"mode must be {' or '.join(map(repr, self._modes))}, got {mode!r}")
+        return mode
 
-    def _patches(self, image: Tensor, mode: str | None) -> Tensor:
-        """Return ``(batch, height, width, pixel, channel)``; with an embedding, without channels."""
-        if not isinstance(image, Tensor):
-            raise TypeError(f"expected a torch.Tensor, got {type(image).__name__}")
-        is_snake = _check_mode(mode or self.mode) == "snake"
-        sliding = Sliding(self.kernel_size, self.stride, self.dilation, is_snake)
-        least = [
-            span - 2 * margin for span, margin in zip(sliding.spans, self.padding, strict=True)
-        ]
-        channels = self.in_channels if self.embedding is None else 1
-        if image.ndim != 4 or image.shape[1] != channels or any(map(lt, image.shape[2:], least)):
-            wanted = f"(batch, {channels}, >={least[0]}, >={least[1]})"
-            raise ShapeError(f"expected images of shape {wanted}, got {tuple(image.shape)}")
-        above, beside = self.padding
-        if above or beside:
-            image = torch.nn.functional.pad(image, (beside, beside, above, above))
-        patches = cut_patches(image, sliding)
-        return patches if self.embedding is None else patches.squeeze(4)
+    def _patches(self, image: Tensor, mode: PixelOrder | None) -> Tensor:
+        is_snake = self._checked(mode or self.mode) == "snake"
+        if self.embedding is None:
+            return self.window.patches(image, self.in_channels, is_snake)
+        return self.window.patches(image, 1, is_snake).squeeze(4)
 
-    def forward(self, image: Tensor, mode: str | None = None, *args: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, image: Tensor, mode: PixelOrder | None = None, *args: object, **options: object
+    ) -> Tensor:
         """Contract the network with every patch. Other arguments go to ``contract``."""
         patches = self._patches(image, mode)
         outputs = super().forward(patches.flatten(0, 2), *args, **options)
         outputs = outputs.reshape(*patches.shape[:3], *outputs.shape[1:])
         return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
-    def adapt_to(self, x: Tensor) -> None:
-        super().adapt_to(self._patches(x[:8], None).flatten(0, 2))
-
-    def _config(self, base: dict[str, Any], *dropped: str, **renamed: Any) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name)
-            for name in ("kernel_size", "stride", "padding", "dilation", "mode")
-        }
-        kept = {
-            name: value
-            for name, value in base.items()
-            if name not in ("n_batches", "n_features", *dropped)
-        }
-        return kept | own | renamed
+    def _vectors(self, x: Data) -> Tensor | None:
+        patches = self._patches(x[:8], None) if isinstance(x, Tensor) else None
+        return None if patches is None else super()._vectors(patches.flatten(0, 2))
 
 
-class _ConvChain(Convolutional, MPS):
-    def _input_size(self) -> int:
-        return self.in_env[0].size("input")
-
-
-class ConvMPS(_ConvChain):
+class ConvMPS(Convolutional, MPS):
     """A sliding ``MPS``; see ``Convolutional``. Other keywords are those of ``MPS``."""
 
+    saved_arguments = saved(MPS.saved_arguments, _CHAIN, **_FIXED)
+
     def __init__(
         self,
         in_channels: int,
@@ -114,21 +113,20 @@ class ConvMPS(_ConvChain):
         stride: Sizes = 1,
         padding: Sizes = 0,
         dilation: Sizes = 1,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         *,
-        mode: str = "flat",
-        **options: Any,
+        mode: PixelOrder = "flat",
+        **options: object,
     ) -> None:
-        super().__init__(_area(kernel_size), in_channels, bond_dim, boundary, **options)
-        self._slide(kernel_size, stride, padding, dilation, mode)
-
-    def config(self) -> dict[str, Any]:
-        return self._config(super().config(), "phys_dim", in_channels=self.in_channels)
+        window = Window(kernel_size, stride, padding, dilation)
+        super().__init__(window, mode, window.area, in_channels, bond_dim, boundary, **options)
 
 
-class ConvUMPS(_ConvChain, UMPS):
+class ConvUMPS(Convolutional, UMPS):
     """A sliding ``UMPS``; see ``Convolutional``. Other keywords are those of ``UMPS``."""
 
+    saved_arguments = saved(UMPS.saved_arguments, _CHAIN, **_FIXED)
+
     def __init__(
         self,
         in_channels: int,
@@ -138,29 +136,18 @@ class ConvUMPS(_ConvChain, UMPS):
         padding: Sizes = 0,
         dilation: Sizes = 1,
         *,
-        mode: str = "flat",
-        **options: Any,
+        mode: PixelOrder = "flat",
+        **options: object,
     ) -> None:
-        super().__init__(_area(kernel_size), in_channels, bond_dim, **options)
-        self._slide(kernel_size, stride, padding, dilation, mode)
-
-    def config(self) -> dict[str, Any]:
-        return self._config(super().config(), "phys_dim", in_channels=self.in_channels)
+        window = Window(kernel_size, stride, padding, dilation)
+        super().__init__(window, mode, window.area, in_channels, bond_dim, **options)
 
 
-class _ConvLayer(_ConvChain, MPSLayer):
-    @property
-    def out_channels(self) -> int:
-        return self.out_dim
-
-    def config(self) -> dict[str, Any]:
-        base = super().config()
-        channels = {"in_channels": self.in_channels, "out_channels": base["out_dim"]}
-        return self._config(base, "in_dim", "out_dim", **channels)
-
-
-class ConvMPSLayer(_ConvLayer):
+class ConvMPSLayer(Convolutional, MPSLayer):
     """A sliding ``MPSLayer``; see ``Convolutional``. Other keywords are those of ``MPSLayer``."""
+
+    saved_arguments = saved(MPSLayer.saved_arguments, _CHAIN, "out_channels", **_FIXED)
+    out_channels = MPSLayer.out_dim
 
     def __init__(
         self,
@@ -172,25 +159,21 @@ class ConvMPSLayer(_ConvLayer):
         padding: Sizes = 0,
         dilation: Sizes = 1,
         out_position: int | None = None,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         *,
-        mode: str = "flat",
-        **options: Any,
+        mode: PixelOrder = "flat",
+        **options: object,
     ) -> None:
-        super().__init__(
-            _area(kernel_size) + 1,
-            in_channels,
-            out_channels,
-            bond_dim,
-            out_position,
-            boundary,
-            **options,
-        )
-        self._slide(kernel_size, stride, padding, dilation, mode)
+        window = Window(kernel_size, stride, padding, dilation)
+        sizes = window.area + 1, in_channels, out_channels, bond_dim
+        super().__init__(window, mode, *sizes, out_position, boundary, **options)
 
 
-class ConvUMPSLayer(_ConvLayer, UMPSLayer):
+class ConvUMPSLayer(Convolutional, UMPSLayer):
     """A sliding ``UMPSLayer``; see ``Convolutional``. Other keywords are those of ``UMPSLayer``."""
+
+    saved_arguments = saved(UMPSLayer.saved_arguments, _CHAIN, "out_channels", **_FIXED)
+    out_channels = MPSLayer.out_dim
 
     def __init__(
         self,
@@ -203,64 +186,49 @@ class ConvUMPSLayer(_ConvLayer, UMPSLayer):
         dilation: Sizes = 1,
         out_position: int | None = None,
         *,
-        mode: str = "flat",
-        **options: Any,
+        mode: PixelOrder = "flat",
+        **options: object,
     ) -> None:
-        super().__init__(
-            _area(kernel_size) + 1, in_channels, out_channels, bond_dim, out_position, **options
-        )
-        self._slide(kernel_size, stride, padding, dilation, mode)
+        window = Window(kernel_size, stride, padding, dilation)
+        sizes = window.area + 1, in_channels, out_channels, bond_dim
+        super().__init__(window, mode, *sizes, out_position, **options)
 
 
 class ConvTree(Convolutional, Tree):
     """A sliding ``Tree``; see ``Convolutional``. Other keywords are those of ``Tree``."""
 
+    saved_arguments = saved(Tree.saved_arguments, _WINDOW, **_FIXED)
+
     def __init__(
         self,
         sites_per_layer: Sequence[int],
-        bond_dim: Sequence[Any],
+        bond_dim: Sequence[Sizes],
         kernel_size: Sizes,
         stride: Sizes = 1,
         padding: Sizes = 0,
         dilation: Sizes = 1,
         *,
-        mode: str = "flat",
-        **options: Any,
+        mode: PixelOrder = "flat",
+        **options: object,
     ) -> None:
-        super().__init__(sites_per_layer, bond_dim, **options)
-        self._slide(kernel_size, stride, padding, dilation, mode)
-
-    def _input_size(self) -> int:
-        return self.layers[0][0].size(0)
-
-    def config(self) -> dict[str, Any]:
-        return self._config(super().config())
+        window = Window(kernel_size, stride, padding, dilation)
+        Convolutional.__init__(self, window, mode, sites_per_layer, bond_dim, **options)
 
 
-class ConvUTree(ConvTree, UTree):
+class ConvUTree(Convolutional, UTree):
     """A sliding ``UTree``. It takes the arguments of ``ConvTree``, with one shape for all cores."""
 
-
-class _ConvGrid(Convolutional, PEPS):
-    def _input_size(self) -> int:
-        return self.in_dim
-
-    def _patches(self, image: Tensor, mode: str | None) -> Tensor:
-        if mode not in (None, "flat"):
-            raise ValueError(
-                f"a grid takes its pixels as they lie, so mode must be 'flat', got {mode!r}"
-            )
-        return super()._patches(image, mode)
-
-    def config(self) -> dict[str, Any]:
-        given = self._config(
-            super().config(), "n_rows", "n_cols", "in_dim", in_channels=self.in_dim
-        )
-        return {name: value for name, value in given.items() if name != "mode"}
+    saved_arguments = saved(UTree.saved_arguments, _WINDOW, **_FIXED)
+    __init__ = ConvTree.__init__
 
 
-class ConvPEPS(_ConvGrid):
+class ConvPEPS(Convolutional, PEPS):
     """A sliding ``PEPS``; see ``Convolutional``. Other keywords are those of ``PEPS``."""
+
+    saved_arguments = saved(
+        PEPS.saved_arguments, _CHAIN, n_rows=None, n_cols=None, mode=None, **_FIXED
+    )
+    _modes = ("flat",)  # A grid takes its pixels as they lie.
 
     def __init__(
         self,
@@ -270,12 +238,17 @@ class ConvPEPS(_ConvGrid):
         stride: Sizes = 1,
         padding: Sizes = 0,
         dilation: Sizes = 1,
-        *args: Any,
-        **options: Any,
+        *args: object,
+        **options: object,
     ) -> None:
-        super().__init__(*pair("kernel_size", kernel_size), in_channels, bond_dim, *args, **options)
-        self._slide(kernel_size, stride, padding, dilation, "flat")
+        window = Window(kernel_size, stride, padding, dilation)
+        sizes = *window.kernel_size, in_channels, bond_dim
+        Convolutional.__init__(self, window, "flat", *sizes, *args, **options)
 
 
-class ConvUPEPS(ConvPEPS, UPEPS):
+class ConvUPEPS(Convolutional, UPEPS):
     """A sliding ``UPEPS``. It takes the arguments of ``ConvPEPS``, without ``boundary``."""
+
+    saved_arguments = saved(ConvPEPS.saved_arguments, boundary=None)
+    _modes = ("flat",)
+    __init__ = ConvPEPS.__init__

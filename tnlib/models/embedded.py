@@ -1,18 +1,19 @@
-"""Models that can embed their own input."""
+"""Models that can embed their own input, and fit their default start to it."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tnlib.embeddings import Basis
+from tnlib.embeddings import Basis, check_tensor
 from tnlib.errors import ShapeError
-from tnlib.graph import Node, TensorNetwork
-from tnlib.linalg.scales import Cores, with_scale
-from tnlib.models.input_summary import InputSummary, summarize
+from tnlib.graph import Edge, Node, TensorNetwork
+from tnlib.graph.inputs import Data
 from tnlib.models.input_weights import divided
+from tnlib.models.starts import InputSummary, summarize
 from tnlib.modules import n_parameters
 
 EmbeddingLike = Callable[[Tensor], Tensor]
@@ -35,16 +36,12 @@ def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
     return None if embedding is None else probe(embedding).shape[-1]
 
 
-def narrowed(cores: Sequence[Tensor], like: Tensor) -> list[Tensor]:
-    """Return cores with the dtype and device of ``like``. Raises if they leave its range."""
-    new = [core.to(like.dtype) for core in cores]
-    for before, after in zip(cores, new, strict=True):
-        peak = before.detach().abs().max().item()
-        if not after.isfinite().all() or (
-            0 < peak < torch.finfo(like.dtype).tiny and before.dtype != like.dtype
-        ):
-            raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
-    return [core.to(like.device) for core in new]
+def as_whole(model: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Mark a dict as ``state_dict()`` marks its own, so that a lack of ``input_weights`` counts."""
+    names = [name for name, it in model.named_modules() if isinstance(it, EmbeddedNetwork)]
+    whole = OrderedDict(state)
+    vars(whole)["_metadata"] = getattr(state, "_metadata", {name: {"version": 1} for name in names})
+    return whole
 
 
 class EmbeddedNetwork(TensorNetwork):
@@ -53,17 +50,18 @@ class EmbeddedNetwork(TensorNetwork):
     Raw input is ``(*batch, n_inputs)``. Images need not be flattened.
 
     Attributes:
+        n_inputs: How many values, or vectors, one sample has.
         input_weights: Usually None. For an embedding such as ``Unit(2)``, no cores give every input
             an output near 1. The default initialization then sets these weights ``w``, and each
             embedded vector ``v`` is divided by ``w · v``, which scales a sample's outputs alike.
             They go wherever the cores go: into state dicts, sums, and ``.tensors``.
     """
 
-    embedding: EmbeddingLike | None
-    n_batches: int
+    n_inputs: int
     input_weights: Tensor | None
-    _fingerprint: float | None = None  # Of a default start that data may still change.
-    _centers_start = False  # Whether that start depends on the mean of the input.
+    _is_uniform = False  # Whether the sites share one core.
+    _centers_start = False  # Whether the default start depends on the mean of the input.
+    _start: Tensor | None = None  # A copy of that start, for as long as data may replace it.
 
     def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
         super().__init__(name)
@@ -73,24 +71,41 @@ class EmbeddedNetwork(TensorNetwork):
         self.register_buffer("input_weights", None)
 
     def n_parameters(self) -> int:
+        """Return the number of weights, with those of the embedding."""
         return n_parameters(self)
+
+    def _input_edges(self) -> list[Edge]:
+        """Return the edges that take the input, in its order."""
+        raise NotImplementedError
+
+    def set_data_nodes(self) -> None:  # type: ignore[override]
+        """Connect a data node ``(*batch, feature)`` to each input. The first call does that."""
+        if edges := self._input_edges():
+            super().set_data_nodes(edges, self.n_batches)
 
     def _check_embedding(self, dims: Sequence[int], weights: Tensor | None = None) -> None:
         """Raise unless sites of these sizes take what the embedding and ``weights`` give."""
-        dim = embedding_dim(self.embedding)
+        dim, sizes = embedding_dim(self.embedding), sorted(set(dims))
         if weights is not None:
             if not isinstance(weights, Tensor):
                 raise TypeError(f"input_weights must be a tensor, got {type(weights).__name__}")
-            if weights.ndim not in (1, 2) or set(dims) - {weights.numel()}:
+            if weights.ndim not in (1, 2) or set(sizes) - {weights.numel()}:
+                shape = tuple(weights.shape)
                 raise ShapeError(
-                    f"input_weights of shape {tuple(weights.shape)} do not fit inputs of sizes "
-                    f"{sorted(set(dims))}"
+                    f"input_weights of shape {shape} do not fit inputs of sizes {sizes}"
                 )
-            dims = weights.shape[-1:]
-        if dim is not None and set(dims) - {dim}:
-            raise ShapeError(
-                f"the embedding has {dim} components, but inputs have {sorted(set(dims))}"
-            )
+            sizes = [weights.shape[-1]]
+        if dim is not None and set(sizes) - {dim}:
+            raise ShapeError(f"the embedding has {dim} components, but inputs have {sizes}")
+
+    def _init_cores(
+        self, cores: Mapping[Node, Tensor], packed: bool, apart: Node | None = None
+    ) -> None:
+        """Store the first tensors. In a uniform model, all nodes but ``apart`` share one."""
+        tensors = dict[Node, Tensor | Node](cores)
+        if self._is_uniform and (shared := [it for it in self.nodes.values() if it is not apart]):
+            tensors |= dict.fromkeys(shared[1:], shared[0])
+        self.init_tensors(tensors, packed)
 
     def _summary(self) -> InputSummary:
         """Describe the embedding's vectors, if there is one."""
@@ -101,50 +116,64 @@ class EmbeddedNetwork(TensorNetwork):
         """Return the default start, with the dtype and device of ``like``."""
         raise NotImplementedError
 
-    def _start(self, like: Tensor, packed: bool) -> None:
-        """Store the default cores. Nodes that get none share the first."""
+    def _init_default(self, like: Tensor, packed: bool) -> None:
         inputs = self._summary()
-        cores = self._default_cores(inputs, like)
-        first = next(iter(cores))
-        self.init_tensors({node: cores.get(node, first) for node in self.nodes.values()}, packed)
-        self._divide_inputs(inputs.input_weights)
-        self._mark_start()
+        self._init_cores(self._default_cores(inputs, like), packed)
+        self._started(inputs.input_weights, is_default=True)
 
-    def _mark_start(self, is_default: bool = True) -> None:
-        """Remember the weights, if they are a start that ``adapt_to`` can improve."""
+    def _started(self, weights: Tensor | None, is_default: bool) -> None:
+        """Take the ``input_weights`` of new cores, and note whether ``adapt_to`` may replace both."""
+        like = self._like().real
+        if weights is not None:
+            dtype = self._like().dtype if weights.is_complex() else like.dtype
+            weights = weights.detach().to(dtype, copy=True).to(like.device)
+        self.input_weights = weights
         can_adapt = is_default and (self.embedding is None or self._centers_start)
-        self._fingerprint = self._checksum() if can_adapt else None
+        self._start = self._own_values() if can_adapt and not like.is_meta else None
 
-    def _checksum(self) -> float | None:
-        weights = [p.detach().cpu() for p in self.parameters() if not p.is_meta]
-        return (
-            sum(w.abs().float().numpy().sum(dtype="float64") for w in weights) if weights else None
-        )
+    def _own_values(self) -> Tensor:
+        tensors = [*self.parameters(recurse=False), *self.buffers(recurse=False)]
+        return torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu()
 
-    def _is_untouched(self) -> bool:
-        is_free = all(parameter.requires_grad for parameter in self.parameters(recurse=False))
-        return is_free and self._fingerprint is not None and self._fingerprint == self._checksum()
+    def _is_new(self) -> bool:
+        """Return whether the model is still its default start, and free to leave it.
 
-    def adapt_to(self, x: Any) -> None:
-        """Fit the default start to a batch of input, if the weights are still that start.
-
-        ``fit`` calls this. The parameters stay the same objects.
+        Torch reports no write through ``.data`` or NumPy, so only the values can tell.
         """
-        vectors = self._vectors(x) if self._is_untouched() else None
+        if self._start is None:
+            return False
+        wholes = (node.parameter_slice()[0] for node in self.leaf_nodes.values())
+        is_free = all(isinstance(it, nn.Parameter) and it.requires_grad for it in wholes)
+        return is_free and torch.equal(self._start, self._own_values())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        super()._apply(fn, recurse)
+        if self._start is not None:  # It is rounded as the weights are.
+            like = self._like()
+            vars(self)["_start"] = None if like.is_meta else self._start.to(like.dtype)
+        return self
+
+    def adapt_to(self, x: Data) -> None:
+        """Fit the default start to a batch of input, if the model is still new.
+
+        ``fit`` calls this. A model that was trained, loaded, given tensors, pruned or edited stays
+        as it is. The parameters stay the same objects.
+        """
+        vectors = self._vectors(x) if self._is_new() else None
         if vectors is None or ((vectors[:, 0] == 1).all() and not self._centers_start):
+            self._start = None if vectors is not None else self._start
             return
-        inputs = (
-            summarize(vectors) if self.embedding is None else self._summary().measured_on(vectors)
-        )
+        embeds = self.embedding is not None
+        inputs = self._summary().measured_on(vectors) if embeds else summarize(vectors)
+        seed = hash(self._own_values().abs().double().sum().item())  # So copies adapt alike.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(hash(self._fingerprint))  # Copies adapt alike.
+            torch.default_generator.manual_seed(seed)
             cores = self._default_cores(inputs, self._like().new_empty(0, device="cpu"))
             for node, core in cores.items():
                 node.require_tensor().copy_(core)
-        self._divide_inputs(inputs.input_weights)
-        self._fingerprint = None
+        self._started(inputs.input_weights, is_default=False)
 
-    def _vectors(self, x: Any) -> Tensor | None:
+    def _vectors(self, x: Data) -> Tensor | None:
         """Return a batch as ``(vector, dim)``, or None unless it fits and has one kind of those."""
         if isinstance(x, list | tuple) and len({part.shape for part in x}) == 1:
             x = torch.stack(list(x), -2)
@@ -156,50 +185,32 @@ class EmbeddedNetwork(TensorNetwork):
         fits = {x.shape[self.n_batches :]} == shapes and x.numel() and x.isfinite().all()
         return x.flatten(0, -2) if fits else None
 
-    def _check_factorizable(self, cores: Sequence[Node]) -> None:
-        if any(node.shares_tensor() for node in cores):
-            raise ValueError(
-                "a uniform model has one shared core, so its bonds cannot change apart"
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As in torch. The state's bonds may have any size, and bring or remove ``input_weights``."""
+        state = as_whole(self, state_dict) if strict else state_dict
+        return super().load_state_dict(state, strict, assign)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        metadata, *_, errors = rest
+        before, n_errors = (self.input_weights, self._start), len(errors)
+        weights, has_cores = (
+            state.get(prefix + "input_weights"),
+            self._has_all_tensors(state, prefix),
+        )
+        # Parameters alone say nothing of buffers, and nothing else tells them from unpacked cores.
+        is_whole = has_cores and ("version" in metadata or prefix + "weight_shapes" in state)
+        if weights is not None or has_cores:
+            self._started(
+                weights if weights is not None or is_whole else before[0], is_default=False
             )
-        self._check_finite()
-
-    def _check_finite(self) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.parameters()):
-            raise ValueError("the model has weights that are NaN or infinite")
-
-    def _with_scale(self, cores: Cores, log_scale: float, site: int | None) -> Cores:
-        """Multiply a scale into one core, or spread it if that is None or should not hold it."""
-        fits = abs(log_scale) < math.log(torch.finfo(self._like().dtype).max) / 2
-        return with_scale(cores, log_scale, site if fits else None)
-
-    def _replace_cores(self, cores: Mapping[Node, Tensor], like: Tensor | None = None) -> None:
-        """Convert cores to the dtype and device of ``like`` or the model, and take all or none."""
-        new = narrowed(list(cores.values()), self._like() if like is None else like)
-        self.replace_tensors(dict(zip(cores, new, strict=True)))
-
-    def _divide_inputs(self, weights: Tensor | None) -> None:
-        if weights is not None:
-            like = self._like()
-            dtype = like.dtype if weights.is_complex() else like.dtype.to_real()
-            weights = weights.detach().to(dtype, copy=True).to(like.device)
-        self.input_weights = weights
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        before, n_errors = self.input_weights, len(rest[-1])
-        weights = state_dict.get(prefix + "input_weights")
-        if weights is not None or self._has_all_tensors(state_dict, prefix):
-            self._divide_inputs(weights)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        if len(rest[-1]) > n_errors:
-            self.input_weights = before
-
-    @property
-    def n_inputs(self) -> int:
-        """How many values, or vectors, one sample has."""
-        raise NotImplementedError
+        super()._load_from_state_dict(state, prefix, *rest)
+        if len(errors) > n_errors:
+            self.input_weights, self._start = before
 
     def embed(self, data: Any) -> Any:
-        """Return input as the data nodes take it."""
+        """Return input as the data nodes take it: ``(*batch, n_inputs, dim)``, or a list."""
         if self.embedding is not None and data is not None:
             data = self._flattened(data)
             if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
@@ -209,15 +220,8 @@ class EmbeddedNetwork(TensorNetwork):
             data = self.embedding(data)
         return data if self.input_weights is None else divided(data, self.input_weights)
 
-    def _weights_repr(self) -> str:
-        weights = self.input_weights
-        if weights is None or weights.is_meta:
-            return ""
-        return f", input_weights=[{', '.join(f'{w:.4g}' for w in weights.flatten().tolist())}]"
-
-    def _flattened(self, data: Any) -> Tensor:
-        if not isinstance(data, Tensor):
-            raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
+    def _flattened(self, data: Tensor) -> Tensor:
+        check_tensor(data)
         batch, sample = data.shape[: self.n_batches], data.shape[self.n_batches :]
         if not sample or math.prod(sample) != self.n_inputs:
             wanted = ", ".join(["batch"] * self.n_batches + [str(self.n_inputs)])
@@ -227,6 +231,14 @@ class EmbeddedNetwork(TensorNetwork):
             )
         return data if len(sample) == 1 else data.reshape(*batch, self.n_inputs)
 
-    def forward(self, data: Any = None, *args: Any, **options: Any) -> Tensor:
+    def forward(self, data: Data | None = None, *args: object, **options: object) -> Tensor:
         """Contract the network with ``data``. Other arguments go to ``contract``."""
         return self._replay("contract", self.embed(data), *args, **options)
+
+    def extra_repr(self) -> str:
+        size, weights = f"parameters={self.n_parameters():,}", self.input_weights
+        if weights is None or weights.is_meta:
+            return size
+        return (
+            f"{size}, input_weights=[{', '.join(f'{w:.4g}' for w in weights.flatten().tolist())}]"
+        )

@@ -1,19 +1,20 @@
 """Matrix product operators, and batches of states for them to act on."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from tnlib.arguments import saved
 from tnlib.errors import ShapeError
-from tnlib.graph import Node, TensorNetwork, fills
+from tnlib.graph import Edge, Node, TensorNetwork, fills
 from tnlib.graph.node import Device
 from tnlib.graph.wiring import aliases, join_chain
-from tnlib.models.chain import Chain, check_boundary, closed, compact, core_shapes, span
-from tnlib.models.ladders import halved, ordered
-from tnlib.models.uniform import repeated
-from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
+from tnlib.models.chain import Boundary, Chain, closed, compact, core_shapes
+from tnlib.models.contractions import halved, ordered
+from tnlib.models.mps import MPS
+from tnlib.models.starts import per_core
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, span
 
 
 class MPSData(TensorNetwork):
@@ -28,7 +29,7 @@ class MPSData(TensorNetwork):
         n_features: int | None = None,
         phys_dim: Sizes | None = None,
         bond_dim: Sizes | None = None,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         n_batches: int = 1,
         tensors: Sequence[Tensor] | None = None,
     ) -> None:
@@ -40,7 +41,7 @@ class MPSData(TensorNetwork):
         else:
             cores, boundary = closed(tensors, 3, boundary, n_batches)
             shapes = [tuple(core.shape[n_batches:]) for core in cores]
-        self.boundary = check_boundary(boundary)
+        self.boundary, self.n_features = boundary, len(shapes)
         names = ("batch",) * n_batches + ("left", "feature", "right")
         self.mats_env = [
             Node((1,) * n_batches + shape, names, f"mats_env_node_({site})", self, data=True)
@@ -51,32 +52,27 @@ class MPSData(TensorNetwork):
             self.add_data(tensors)
 
     @property
-    def n_features(self) -> int:
-        return len(self.mats_env)
-
-    @property
     def phys_dim(self) -> list[int]:
+        """The size of each site's open axis."""
         return [node.size("feature") for node in self.mats_env]
 
     @property
     def bond_dim(self) -> list[int]:
-        return [
-            node.size("right") for node in self.mats_env[: -1 if self.boundary == "obc" else None]
-        ]
+        """The size of the bond to the right of each site, without an open chain's last."""
+        nodes = self.mats_env[:-1] if self.boundary == "obc" else self.mats_env
+        return [node.size("right") for node in nodes]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return compact(
-            [node.require_tensor() for node in self.mats_env], self.boundary, self.n_batches
-        )
+        """The cores, ``(*batch, left, phys, right)``. Open ends lack their outer bond."""
+        cores = [node.require_tensor() for node in self.mats_env]
+        return compact(cores, self.boundary, self.n_batches)
 
-    def add_data(self, data: Any) -> None:
-        """Hold these cores."""
+    def add_data(self, data: Sequence[Tensor]) -> None:  # type: ignore[override]
+        """Hold these cores, in the form of ``tensors``."""
         cores, boundary = closed(data, 3, self.boundary, self.n_batches)
-        dims = [core.shape[-2] for core in cores]
-        if (dims, boundary) != (self.phys_dim, self.boundary) or len(
-            {c.shape[:-3] for c in cores}
-        ) > 1:
+        dims, batches = [core.shape[-2] for core in cores], {core.shape[:-3] for core in cores}
+        if (dims, boundary, len(batches)) != (self.phys_dim, self.boundary, 1):
             raise ShapeError(
                 f"expected one batch of {self.boundary} cores with phys_dim {self.phys_dim}, "
                 f"got the shapes {[tuple(core.shape) for core in data]}"
@@ -92,13 +88,18 @@ class MPO(Chain):
     may name a fill of ``Node`` instead.
     """
 
+    saved_arguments = saved(
+        *("n_features", "in_dim", "out_dim", "bond_dim", "boundary", "n_batches", "packed"),
+        init_method=lambda _: "zeros",
+    )
+
     def __init__(
         self,
         n_features: int | None = None,
         in_dim: Sizes | None = None,
         out_dim: Sizes | None = None,
         bond_dim: Sizes | None = None,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         tensors: Sequence[Tensor] | None = None,
         n_batches: int = 1,
         init_method: str | None = None,
@@ -111,48 +112,45 @@ class MPO(Chain):
         super().__init__("mpo", n_batches, None)
         if tensors is not None or init_method is None:
             fills.check_options(None, options, ())
-        if tensors is not None:
-            cores, boundary = closed(tensors, 4, boundary)
-            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
-        else:
+        if tensors is None:
             count = positive("n_features", n_features, MOST_SITES)
-            shapes = core_shapes(
-                per_site("in_dim", in_dim, count),
-                bond_dim,
-                boundary,
-                per_site("out_dim", out_dim, count),
-            )
-            cores = []
-            for site, (shape, source) in enumerate(zip(shapes, self._sources(count), strict=True)):
-                if source < site:
-                    cores.append(cores[source])
-                    continue
-                n_terms = shape[1] * (1 if site == 0 and boundary == "obc" else shape[0])
-                own = options if init_method else {"std": n_terms**-0.5}
-                cores.append(fills.fill(shape, init_method or "randn", device, dtype, **own))
-        self._build(cores, boundary, packed)
+            inputs, outputs = per_site("in_dim", in_dim, count), per_site("out_dim", out_dim, count)
+            shapes = core_shapes(inputs, bond_dim, boundary, outputs)
+        else:
+            given, boundary = closed(tensors, 4, boundary)
+            shapes = [tuple(core.shape) for core in given]
 
-    @property
-    def n_inputs(self) -> int:
-        return self.n_features
+        def make(site: int) -> Tensor:
+            if tensors is not None:
+                return given[site].detach().to(device=device, dtype=dtype)
+            shape = shapes[site]
+            n_terms = shape[1] * (1 if site == 0 and boundary == "obc" else shape[0])
+            own = options if init_method else {"std": n_terms**-0.5}
+            return fills.fill(shape, init_method or "randn", device, dtype, **own)
+
+        self._build(shapes, boundary)
+        self._init_cores(self._by_node(per_core(len(shapes), self._shared_sites(), make)), packed)
+        self.n_inputs = len(shapes)
 
     @property
     def in_dim(self) -> list[int]:
+        """The size of each site's input."""
         return [node.size("input") for node in self._mats_env]
 
     @property
     def out_dim(self) -> list[int]:
+        """The size of each site's output."""
         return [node.size("output") for node in self._mats_env]
 
-    def set_data_nodes(self) -> None:  # type: ignore[override]
-        super().set_data_nodes([node["input"] for node in self._mats_env], self.n_batches)
+    def _input_edges(self) -> list[Edge]:
+        return [node["input"] for node in self._mats_env]
 
     def contract(
         self,
         inline_input: bool = False,
         inline_mats: bool = False,
         renormalize: bool = False,
-        mps: Any = None,
+        mps: MPSData | MPS | None = None,
     ) -> Node:
         """Return the output, with the axes ``(*batch, *outputs)``.
 
@@ -162,13 +160,13 @@ class MPO(Chain):
             renormalize: Whether to scale each sample's output to length 1.
             mps: An ``MPSData`` or ``MPS`` to act on, instead of data: call ``mpo(mps=states)``.
         """
-        cores = self.twins()
+        cores = self.aliases()
         if mps is None:
             inputs = aliases(list(self.data_nodes.values()))
         else:
             if mps.phys_dim != self.in_dim:
                 raise ShapeError(f"expected states with phys_dim {self.in_dim}, got {mps.phys_dim}")
-            inputs = mps.twins() if isinstance(mps, Chain) else aliases(mps.mats_env)
+            inputs = mps.aliases() if isinstance(mps, Chain) else aliases(mps.mats_env)
         if not inputs:
             raise ValueError("an MPO needs data, or mps=")
         for core, node in zip(cores, inputs, strict=True):
@@ -177,52 +175,8 @@ class MPO(Chain):
         result = ordered(halved(sites), [core["output"] for core in cores])
         return result.renormalize(axis=range(-len(cores), 0)) if renormalize else result
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor arguments of a model that this one's state dict loads into."""
-        names = ("n_features", "in_dim", "out_dim", "bond_dim", "boundary", "n_batches", "packed")
-        return {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
-
     def extra_repr(self) -> str:
         return (
             f"sites={self.n_features}, in_dim={span(self.in_dim)}, out_dim={span(self.out_dim)}, "
-            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, "
-            f"parameters={self.n_parameters():,}"
+            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, {super().extra_repr()}"
         )
-
-
-class UMPO(MPO):
-    """A periodic ``MPO`` with the same core, ``tensor``, at every site."""
-
-    def __init__(
-        self,
-        n_features: int,
-        in_dim: int | None = None,
-        out_dim: int | None = None,
-        bond_dim: int | None = None,
-        tensor: Tensor | None = None,
-        *args: Any,
-        **options: Any,
-    ) -> None:
-        single(in_dim=in_dim, out_dim=out_dim, bond_dim=bond_dim)
-        super().__init__(
-            n_features,
-            in_dim,
-            out_dim,
-            bond_dim,
-            "pbc",
-            repeated(tensor, n_features, 4),
-            *args,
-            **options,
-        )
-
-    def _sources(self, count: int) -> list[int]:
-        return [0] * count
-
-    @property
-    def uniform_memory(self) -> Node:
-        """A node with the shared core. Setting its tensor sets that of every site."""
-        return self._mats_env[0]
-
-    def config(self) -> dict[str, Any]:
-        given = {name: value for name, value in super().config().items() if name != "boundary"}
-        return given | {name: given[name][0] for name in ("in_dim", "out_dim", "bond_dim")}

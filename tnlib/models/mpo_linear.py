@@ -8,14 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlib.arguments import saved
+from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
-from tnlib.graph import Node, fills
+from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.node import Device
+from tnlib.graph.wiring import aliases
+from tnlib.linalg import chains
 from tnlib.linalg.trains import tensor_train
 from tnlib.linalg.truncation import Truncation
-from tnlib.models.chain import Chain, core_shapes, span
-from tnlib.models.ladders import ordered, product
-from tnlib.sizes import Sizes, per_site, positive
+from tnlib.models.canonical import check_factorizable, replace_cores
+from tnlib.models.chain import Chain, chain_of
+from tnlib.models.contractions import ordered, product
+from tnlib.models.starts import noise
+from tnlib.modules import n_parameters
+from tnlib.sizes import Sizes, check_total, per_site, positive, span
 
 _MOST_CORES = 12
 _MOST_FEATURES = 10**9
@@ -27,13 +34,10 @@ def _factors(size: int, count: int) -> tuple[int, ...]:
     if count == 1:
         return (size,)
     root = size ** (1 / count)
-    firsts = sorted(
-        range(max(1, int(root / 1.5)), math.ceil(root * 1.5) + 1), key=lambda k: abs(k - root)
-    )
-    options = [(first, *_factors(-(-size // first), count - 1)) for first in firsts[:8]]
-    return min(
-        options, key=lambda factors: math.prod(factors) * (1 + 0.01 * max(factors) / min(factors))
-    )
+    near = range(max(1, int(root / 1.5)), math.ceil(root * 1.5) + 1)
+    firsts = sorted(near, key=lambda k: abs(k - root))[:8]
+    options = [(first, *_factors(-(-size // first), count - 1)) for first in firsts]
+    return min(options, key=lambda it: math.prod(it) * (1 + 0.01 * max(it) / min(it)))
 
 
 def _shape(name: str, given: Sequence[int] | None, size: int, count: int) -> list[int]:
@@ -43,7 +47,7 @@ def _shape(name: str, given: Sequence[int] | None, size: int, count: int) -> lis
     return shape
 
 
-class MPOLinear(Chain):
+class MPOLinear(TensorNetwork):
     """A replacement for ``nn.Linear``, from ``(*batch, in_features)`` to ``(*batch, out_features)``.
 
     Args:
@@ -58,6 +62,10 @@ class MPOLinear(Chain):
         out_shape: The output size of each.
     """
 
+    saved_arguments = saved(
+        "in_features", "out_features", "in_shape", "out_shape", "bias", rank=lambda it: it.bond_dim
+    )
+
     def __init__(
         self,
         in_features: int,
@@ -71,37 +79,30 @@ class MPOLinear(Chain):
         in_shape: Sequence[int] | None = None,
         out_shape: Sequence[int] | None = None,
     ) -> None:
-        super().__init__("mpo_linear", 1, None)
+        super().__init__("mpo_linear")
         self.in_features = positive("in_features", in_features, _MOST_FEATURES)
         self.out_features = positive("out_features", out_features, _MOST_FEATURES)
-        if n_cores is None:
-            n_cores = len(in_shape or out_shape or ()) or max(
-                2, round(math.log(in_features * out_features, 270))
-            )
-        count = positive("n_cores", n_cores, _MOST_CORES)
+        default = max(2, round(math.log(in_features * out_features, 270)))
+        count = len(in_shape or out_shape or ()) or default
+        count = positive("n_cores", count if n_cores is None else n_cores, _MOST_CORES)
         self.in_shape = _shape("in_shape", in_shape, in_features, count)
         self.out_shape = _shape("out_shape", out_shape, out_features, count)
         sizes = [a * b for a, b in zip(self.in_shape, self.out_shape, strict=True)]
-        ranks = per_site("rank", rank, count - 1)
-        ranks = [
-            min(r, math.prod(sizes[: i + 1]), math.prod(sizes[i + 1 :]))
-            for i, r in enumerate(ranks)
-        ]
-        # The weight gets the variance that nn.Linear's has. A closing bond of 1 leaves it open.
-        std = (3 * in_features * math.prod(ranks)) ** (-0.5 / count)
-        shapes = core_shapes(self.in_shape, [*ranks, 1], "pbc", self.out_shape)
-        self._build(
-            [fills.fill(shape, "randn", device, dtype, std=std) for shape in shapes], "pbc", True
-        )
-        data = Node((1, *self.in_shape), ("batch", *["input"] * count), "data", self, data=True)
-        for site, node in enumerate(self._mats_env):
-            node["input"] ^ data[1 + site]
+        most = [min(math.prod(sizes[:i]), math.prod(sizes[i:])) for i in range(1, count)]
+        ranks = list(map(min, per_site("rank", rank, count - 1), most))
+        std = (3 * in_features * math.prod(ranks)) ** (
+            -0.5 / count
+        )  # As large as nn.Linear starts.
+        shapes = list(zip([1, *ranks], self.in_shape, [*ranks, 1], self.out_shape, strict=True))
+        check_total(sum(map(math.prod, shapes)))
+        self.cores = chain_of(self, shapes)
         values = torch.empty(out_features, device=device, dtype=dtype)
-        self.bias = (
-            nn.Parameter(nn.init.uniform_(values, -(in_features**-0.5), in_features**-0.5))
-            if bias
-            else None
-        )
+        self.init_tensors({node: noise(node.shape, std, values) for node in self.cores}, True)
+        data = Node((1, *self.in_shape), ("batch", *["input"] * count), "data", self, data=True)
+        for site, node in enumerate(self.cores):
+            node["input"] ^ data[1 + site]
+        bound = in_features**-0.5
+        self.bias = nn.Parameter(values.uniform_(-bound, bound)) if bias else None
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, rank: int | None = None, **options: Any) -> "MPOLinear":
@@ -109,22 +110,11 @@ class MPOLinear(Chain):
         weight, has_bias = linear.weight.detach(), linear.bias is not None
         if not weight.isfinite().all():
             raise ValueError("the layer has weights that are NaN or infinite")
+        n_outputs, n_inputs = weight.shape
         with torch.random.fork_rng(devices=[]):
-            layer = cls(
-                linear.in_features,
-                linear.out_features,
-                has_bias,
-                dtype=weight.dtype,
-                rank=1,
-                **options,
-            )
-        inputs, outputs, count = layer.in_shape, layer.out_shape, layer.n_features
-        margins = (
-            0,
-            math.prod(inputs) - linear.in_features,
-            0,
-            math.prod(outputs) - linear.out_features,
-        )
+            layer = cls(n_inputs, n_outputs, has_bias, dtype=weight.dtype, rank=1, **options)
+        inputs, outputs, count = layer.in_shape, layer.out_shape, len(layer.cores)
+        margins = (0, math.prod(inputs) - n_inputs, 0, math.prod(outputs) - n_outputs)
         grid = nn.functional.pad(weight.cpu(), margins).view(*outputs, *inputs)
         paired = grid.permute([axis for site in range(count) for axis in (count + site, site)])
         sizes = [a * b for a, b in zip(inputs, outputs, strict=True)]
@@ -135,11 +125,42 @@ class MPOLinear(Chain):
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer.to(weight.device).train(linear.training)
 
-    def _matrix(self) -> Node:
-        cores = self.twins()
-        return ordered(
-            product(cores), [core[axis] for axis in ("output", "input") for core in cores]
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The cores, ``(left, input, right, output)``. The outer bonds have size 1."""
+        return self.read_tensors(self.cores)
+
+    @property
+    def bond_dim(self) -> list[int]:
+        """The size of each bond between two cores."""
+        return [node.size("right") for node in self.cores[:-1]]
+
+    def prunable_bonds(self) -> list[Edge]:
+        """Return the bonds from left to right."""
+        return self.bonds()
+
+    def flat_cores(self) -> list[Tensor]:
+        """Return double copies on the CPU, as ``(left, input * output, right)``."""
+        check_factorizable(self, self.cores)
+        return [chains.flattened(chains.copied(core)) for core in self.tensors]
+
+    def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
+        """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
+        pairs = zip(self.cores, cores, strict=True)
+        replace_cores(
+            self, {node: chains.unflattened(it, node.shape) for node, it in pairs}, self._like()
         )
+
+    def n_parameters(self) -> int:
+        """Return the number of weights, with the bias."""
+        return n_parameters(self)
+
+    canonicalize = Chain.canonicalize  # It needs only the members above.
+
+    def _matrix(self) -> Node:
+        cores = aliases(self.cores)
+        edges = [core[axis] for axis in ("output", "input") for core in cores]
+        return ordered(product(cores), [cores[0]["left"], *edges, cores[-1]["right"]])
 
     @property
     def weight(self) -> Tensor:
@@ -148,15 +169,18 @@ class MPOLinear(Chain):
         return matrix[: self.out_features, : self.in_features]
 
     def contract(self) -> Node:
-        result = product([*self.data_nodes.values(), *self._mats_env])
-        return ordered(result, [node["output"] for node in self._mats_env])
+        """Return the output without the bias, ``(batch, 1, *out_shape, 1)``."""
+        cores, result = self.cores, product([*self.data_nodes.values(), *self.cores])
+        return ordered(
+            result, [cores[0]["left"], *[it["output"] for it in cores], cores[-1]["right"]]
+        )
 
     def _example(self) -> list[Tensor]:
         return [self._like().new_zeros(1, *self.in_shape)]
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        if not isinstance(x, Tensor):
-            raise TypeError(f"expected a torch.Tensor, got {type(x).__name__}")
+        """Map ``(*batch, in_features)`` to ``(*batch, out_features)``."""
+        check_tensor(x)
         if x.shape[-1:] != (self.in_features,):
             raise ShapeError(
                 f"expected input of shape (*batch, {self.in_features}), got {tuple(x.shape)}"
@@ -168,17 +192,8 @@ class MPOLinear(Chain):
         y = y if y.shape[-1] == self.out_features else y[..., : self.out_features]
         return (y if self.bias is None else y + self.bias).contiguous()
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor arguments of a layer that this one's state dict loads into."""
-        names = ("in_features", "out_features", "in_shape", "out_shape")
-        return {
-            **{name: getattr(self, name) for name in names},
-            "bias": self.bias is not None,
-            "rank": self.bond_dim[:-1],
-        }
-
     def extra_repr(self) -> str:
         return (
             f"{self.in_features} as {self.in_shape} -> {self.out_features} as {self.out_shape}, "
-            f"rank={span(self.bond_dim[:-1])}, parameters={self.n_parameters():,}"
+            f"rank={span(self.bond_dim)}, parameters={self.n_parameters():,}"
         )

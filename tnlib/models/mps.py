@@ -1,30 +1,34 @@
 """Matrix product states."""
 
 import copy
+import math
 import statistics
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from tnlib.arguments import saved
 from tnlib.errors import ShapeError
-from tnlib.graph import Node
+from tnlib.graph import Edge, Node
 from tnlib.graph.node import Device
-from tnlib.linalg.chains import direct_sum
-from tnlib.models.chain import Chain, closed, core_shapes, span
-from tnlib.models.chain_init import initial_cores, uniform_cores
+from tnlib.linalg import chains
+from tnlib.models.canonical import check_finite, replace_cores
+from tnlib.models.chain import Boundary, Chain, closed, core_shapes
+from tnlib.models.contractions import applied, blocks_of, marginal, ordered, product, transfer
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
-from tnlib.models.input_summary import InputSummary
 from tnlib.models.input_weights import on_shared_inputs, weights_of
-from tnlib.models.ladders import applied, marginal, ordered, product
-from tnlib.models.state_queries import State, check_same_sites
-from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
+from tnlib.models.starts import ChainStart, InputSummary
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, span
 
 
-class MPS(State):
+class MPS(Chain):
     """A matrix product state, whose sites take inputs or stay open as outputs.
+
+    ``norm``, ``inner``, ``entropy`` and ``reduced_density`` treat every site as open.
 
     Args:
         n_features: The number of sites.
@@ -50,14 +54,20 @@ class MPS(State):
         options: Passed to ``initialize``.
     """
 
-    _in_features: list[int]
+    saved_arguments = saved(
+        *("n_features", "phys_dim", "bond_dim", "boundary", "in_features"),
+        *("n_batches", "embedding", "renormalize", "packed"),
+        init_method=lambda _: "zeros",
+        # Those of a sum decide the sizes of its sites. Others come with the state.
+        input_weights=lambda it: w if (w := it.input_weights) is not None and w.ndim == 2 else ...,
+    )
 
     def __init__(
         self,
         n_features: int | None = None,
         phys_dim: Sizes | None = None,
         bond_dim: Sizes | None = None,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         tensors: Sequence[Tensor] | None = None,
         in_features: Sequence[int] | None = None,
         out_features: Sequence[int] | None = None,
@@ -73,58 +83,42 @@ class MPS(State):
         **options: float,
     ) -> None:
         super().__init__("mps", n_batches, embedding)
-        if tensors is not None:
-            cores, boundary = closed(tensors, 3, boundary)
-            input_weights = weights_of(tensors) if input_weights is None else input_weights
-            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
-            shapes = [tuple(core.shape) for core in cores]
-            _check_unused(options)
-        else:
+        if tensors is None:
             count = positive("n_features", n_features, MOST_SITES)
             phys_dim = embedding_dim(embedding) if phys_dim is None else phys_dim
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
-        self._in_features = _input_sites(len(shapes), in_features, out_features)
+        else:
+            _check_unused(options)
+            cores, boundary = closed(tensors, 3, boundary)
+            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
+            shapes = [tuple(core.shape) for core in cores]
+            input_weights = weights_of(tensors) if input_weights is None else input_weights
+        self._build(shapes, boundary)
+        self.renormalize = renormalize
+        self.in_features = _input_sites(len(shapes), in_features, out_features)
         self._check_embedding([shapes[site][1] for site in self._in_features], input_weights)
         is_default = tensors is None and init_method in (None, "identity")
-        inputs = self._summary() if is_default else InputSummary()
-        inputs = inputs if input_weights is None else InputSummary(input_weights, divides=True)
+        if is_default and input_weights is None:
+            inputs = self._summary()
+        else:
+            inputs = InputSummary(input_weights if is_default else None, input_weights)
         if tensors is None:
-            cores = self._initial(shapes, boundary, init_method, inputs, options, device, dtype)
-        self.renormalize = renormalize
-        self._build(cores, boundary, packed)
-        self._divide_inputs(inputs.input_weights)
-        self._mark_start(is_default and input_weights is None and not options)
+            like = torch.empty(0, device=device, dtype=dtype)
+            cores = self._new_cores(init_method, inputs, options, like)
+        apart = None if self._own_site is None else self._mats_env[self._own_site]
+        self._init_cores(self._by_node(cores), packed, apart)
+        self._started(inputs.input_weights, is_default and input_weights is None and not options)
 
-    def _label_site(self) -> int | None:
-        """Return the site that a layer has for its output."""
-        return None
-
-    def _initial(
-        self,
-        shapes: Sequence[tuple[int, ...]],
-        boundary: str,
-        method: str | None,
-        inputs: InputSummary,
-        options: dict[str, float],
-        device: Device,
-        dtype: torch.dtype | None,
+    def _new_cores(
+        self, method: str | None, inputs: InputSummary, options: dict[str, float], like: Tensor
     ) -> list[Tensor]:
-        outputs = set(range(len(shapes))) - set(self._in_features)
-        if self._centers_start and method in (None, "identity") and not options:
-            return uniform_cores(shapes, self._label_site(), inputs, device=device, dtype=dtype)
-        if method == "unit" and self._label_site() is None:
-            outputs = set()
-        return initial_cores(
-            shapes,
-            method or "identity",
-            outputs=outputs,
-            sources=self._sources(len(shapes)),
-            is_open=boundary == "obc",
-            neutral=inputs.neutral,
-            options=options,
-            device=device,
-            dtype=dtype,
-        )
+        outputs = [] if method == "unit" and self._own_site is None else self.out_features
+        shapes, is_open = [node.shape for node in self._mats_env], self.boundary == "obc"
+        start = ChainStart(shapes, outputs, self._shared_sites(), is_open, like)
+        return start.cores(method or "identity", inputs, options)
+
+    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
+        return self._by_node(self._new_cores(None, inputs, {}, like))
 
     def initialize(
         self,
@@ -157,42 +151,20 @@ class MPS(State):
             self._check_embedding(dims)
             inputs = self._summary() if is_default else InputSummary()
             weights = inputs.input_weights
-            self.replace_tensors(self._fresh(init_method, inputs, options, like))
+            self.replace_tensors(self._by_node(self._new_cores(init_method, inputs, options, like)))
         else:
             _check_unused(options)
-            cores, weights = self._fitting(tensors), weights_of(tensors)
-            self._check_embedding(dims, weights)
-            self._replace_cores(self._by_node(cores), like)
-        self._divide_inputs(weights)
-        self._mark_start(is_default and not options)
-
-    def _fitting(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return given cores closed and detached. Raises unless they fit this model's sites."""
-        cores, boundary = closed(tensors, 3, self.boundary)
-        if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
-            raise ShapeError(
-                f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}"
-            )
-        for site, source in enumerate(self._sources(len(cores))):
-            if source != site and not torch.equal(cores[source], cores[site]):
-                raise ValueError(
-                    f"sites {source} and {site} share a core, but their tensors differ"
+            (cores, boundary), weights = closed(tensors, 3, self.boundary), weights_of(tensors)
+            if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
+                raise ShapeError(
+                    f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}"
                 )
-        return [core.detach() for core in cores]
-
-    def _fresh(
-        self, method: str | None, inputs: InputSummary, options: dict[str, float], like: Tensor
-    ) -> dict[Node, Tensor]:
-        shapes = [node.shape for node in self._mats_env]
-        cores = self._initial(
-            shapes, self.boundary, method, inputs, options, like.device, like.dtype
-        )
-        new = dict(zip(self._mats_env, cores, strict=True))
-        ends = [node for node in (self.left_node, self.right_node) if node is not None]
-        return new | {node: torch.eye(1, node.numel()).to(like)[0] for node in ends}
-
-    def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
-        return self._fresh(None, inputs, {}, like)
+            for a, b in pairwise(self._shared_sites()):
+                if not torch.equal(cores[a], cores[b]):
+                    raise ValueError(f"sites {a} and {b} share a core, but their tensors differ")
+            self._check_embedding(dims, weights)
+            replace_cores(self, self._by_node([core.detach() for core in cores]), like)
+        self._started(weights, is_default and not options)
 
     @property
     def suggested_lr(self) -> float:
@@ -202,8 +174,9 @@ class MPS(State):
         return min(1e-2, 0.2 / (self.n_features * width * height))
 
     @property
-    def n_inputs(self) -> int:
-        return len(self._in_features)
+    def phys_dim(self) -> list[int]:
+        """The size of each site's open axis."""
+        return [node.size(1) for node in self._mats_env]
 
     @property
     def in_features(self) -> list[int]:
@@ -213,6 +186,7 @@ class MPS(State):
     @in_features.setter
     def in_features(self, sites: Sequence[int]) -> None:
         self._in_features = _input_sites(self.n_features, sites, None)
+        self.n_inputs = len(self._in_features)
         self.unset_data_nodes()
 
     @property
@@ -236,37 +210,16 @@ class MPS(State):
 
     @property
     def in_env(self) -> list[Node]:
+        """The nodes of ``in_features``."""
         return [self._mats_env[site] for site in self._in_features]
 
     @property
     def out_env(self) -> list[Node]:
+        """The nodes of ``out_features``."""
         return [self._mats_env[site] for site in self.out_features]
 
-    def set_data_nodes(self) -> None:  # type: ignore[override]
-        if self._in_features:
-            super().set_data_nodes([node["input"] for node in self.in_env], self.n_batches)
-
-    def _blocks(self, renormalize: bool) -> list[Node]:
-        """Return the chain as output cores, and the products of the inputs between them."""
-        if self._in_features and not self.data_nodes:
-            raise ValueError("the model has input sites, so it needs data")
-        data = dict(zip(self.in_env, self.data_nodes.values(), strict=True))
-        nodes = [node for node in (self.left_node, *self._mats_env, self.right_node) if node]
-        outputs, blocks = set(self.out_env), []
-        for is_output, group in groupby(nodes, outputs.__contains__):
-            members = list(group)
-            if is_output:
-                blocks += members
-                continue
-            if members[-1] is self.right_node and members[0] is not self.left_node:
-                members.reverse()
-            block = members[0] @ data[members[0]] if members[0] in data else members[0]
-            for node in members[1:]:
-                block = block @ node @ data[node] if node in data else block @ node
-            bonds = [axis for axis in block.axes if not axis.is_batch()]
-            has_inputs = len(members) > 1 or members[0] in data
-            blocks.append(block.renormalize(axis=bonds) if renormalize and has_inputs else block)
-        return blocks
+    def _input_edges(self) -> list[Edge]:
+        return [node["input"] for node in self.in_env]
 
     def contract(
         self,
@@ -296,63 +249,123 @@ class MPS(State):
         renormalize = self.renormalize if renormalize is None else renormalize
         if renormalize and not self.out_features:
             raise ValueError("with no output site, renormalize=True would leave only a sign")
-        blocks, edges = self._blocks(renormalize), [node["input"] for node in self.out_env]
+        if self._in_features and not self.data_nodes:
+            raise ValueError("the model has input sites, so it needs data")
+        nodes = [node for node in (self.left_node, *self._mats_env, self.right_node) if node]
+        data = dict(zip(self.in_env, self.data_nodes.values(), strict=True))
+        blocks = blocks_of(nodes, data, set(self.out_env), renormalize)
+        edges = [node["input"] for node in self.out_env]
+        operator = None if mpo is None else mpo.aliases()
         if marginalize_output:
-            return marginal(blocks, edges, embedding_matrices, None if mpo is None else mpo.twins())
+            return marginal(blocks, edges, embedding_matrices, operator)
         if embedding_matrices is not None:
             raise ValueError("embedding_matrices needs marginalize_output=True")
+        return applied(operator, blocks, edges) if operator else ordered(product(blocks), edges)
+
+    def _transfer(
+        self,
+        other: "MPS | None",
+        traced: Sequence[int] | None,
+        form: Literal["value", "unit", "log"],
+    ) -> Node:
+        """Sum ``other`` against the conjugate of this state. None stands for itself, and all sites."""
+        bra, ket = self.aliases(conjugate=True), (other or self).aliases()
+        result = transfer(ket, bra, range(len(ket)) if traced is None else traced)
         return (
-            ordered(product(blocks), edges) if mpo is None else applied(mpo.twins(), blocks, edges)
+            result
+            if form == "value"
+            else result.log_abs()
+            if form == "log"
+            else result.renormalize()
         )
+
+    def norm(self, log_scale: bool = False) -> Tensor:
+        """Return the norm, or its logarithm, which is finite at any length. It has a gradient."""
+        log = self._replay("_transfer", None, None, None, "log") / 2
+        return log if log_scale else log.exp()
+
+    def inner(self, other: "MPS", log_scale: bool = False) -> Any:
+        """Return ``<self|other>``, or like ``slogdet`` its phase and the logarithm of its size."""
+        _check_same_sites(self.phys_dim, _checked_state(other).phys_dim)
+        overlap = partial(self._replay, "_transfer", None, other, None)
+        return (overlap("unit"), overlap("log")) if log_scale else overlap("value")
+
+    def reduced_density(self, trace_sites: Sequence[int] = (), renormalize: bool = True) -> Tensor:
+        """Return the density matrix of the other sites: their ket axes, then their bra axes.
+
+        Args:
+            trace_sites: The sites to trace out.
+            renormalize: Whether to scale it to trace 1.
+        """
+        kept, traced = _input_sites(self.n_features, None, trace_sites), sorted(set(trace_sites))
+        if len(kept) > 12:
+            raise ValueError(f"at most 12 sites can stay, got {len(kept)}")
+        density = self._replay("_transfer", None, None, traced, "unit" if renormalize else "value")
+        side = math.isqrt(density.numel())
+        return density / density.reshape(side, side).diagonal().sum() if renormalize else density
+
+    def _check_open(self, what: str) -> None:
+        if self.boundary != "obc" and self.bond_dim[-1] > 1:
+            raise ValueError(f"{what} needs open boundaries")
+
+    def entropy(self, middle_site: int, renormalize: bool = False) -> Any:
+        """Return the entanglement entropy, in nats, of the cut after ``middle_site``.
+
+        The Schmidt values are always normalized. With ``renormalize``, the result is a pair of
+        the entropy and the logarithm of the norm. Both have gradients.
+        """
+        if not 0 <= middle_site < self.n_features - 1:
+            raise ValueError(
+                f"middle_site must be from 0 to {self.n_features - 2}, got {middle_site}"
+            )
+        self._check_open("entropy")
+        check_finite(self)
+        (cores, lacking), like = self._closed(chains.widened), self._like().real
+        entropy, log_norm = chains.entropy(cores, middle_site + 1)
+        results = [it.to(like.dtype).to(like.device) for it in (entropy, log_norm + lacking)]
+        return tuple(results) if renormalize else results[0]
+
+    def canonicalize_univocal(self) -> None:
+        """Bring the cores into a form that depends on the state alone, and not on its gauge."""
+        self._check_open("the univocal form")
+        eps = torch.finfo(self._like().dtype).eps
+        noise = max(eps, min(100 * eps, 1e-4))  # Half precision has no digits to spare.
+        self.set_flat_cores(chains.univocal_form(self.flat_cores(), noise))
 
     def __add__(self, other: "MPS") -> "MPS":
         """Return the sum of two states as a new ``MPS``, with this one's inputs and embedding.
 
         If their ``input_weights`` differ, each input site of the sum has components for each term.
         """
-        if not isinstance(other, State):
-            raise TypeError(f"expected an MPS, got {type(other).__name__}")
-        *terms, weights = on_shared_inputs(
-            self.closed_cores(), other.closed_cores(), set(self._in_features)
-        )
-        check_same_sites(*[[core.shape[1] for core in cores] for cores in terms])
+        terms = self.closed_cores(), _checked_state(other).closed_cores()
+        a, b, weights = on_shared_inputs(*terms, set(self._in_features))
+        _check_same_sites([core.shape[1] for core in a], [core.shape[1] for core in b])
         return MPS(
-            tensors=direct_sum(terms[0], terms[1], self.boundary == other.boundary == "obc"),
+            tensors=chains.direct_sum(a, b, self.boundary == other.boundary == "obc"),
             in_features=self.in_features,
             n_batches=self.n_batches,
             embedding=copy.deepcopy(self.embedding),
             input_weights=weights,
         )
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor arguments of a model that this one's state dict loads into."""
-        sizes = {
-            "n_features": self.n_features,
-            "phys_dim": self.phys_dim,
-            "bond_dim": self.bond_dim,
-        }
-        return {
-            **sizes,
-            "boundary": self.boundary,
-            "in_features": self.in_features,
-            **self._options(),
-        }
-
-    def _options(self) -> dict[str, Any]:
-        names = ("n_batches", "embedding", "renormalize", "packed")
-        options = {"init_method": "zeros", **{name: getattr(self, name) for name in names}}
-        if self.input_weights is not None and self.input_weights.ndim == 2:
-            options["input_weights"] = self.input_weights  # They decide the sizes of the sites.
-        return options
-
     def extra_repr(self) -> str:
         dims = self.phys_dim
         return (
             f"inputs={self.n_inputs}x{span([dims[site] for site in self._in_features])}, "
             f"outputs={[dims[site] for site in self.out_features][:8]}, "
-            f"bond_dim={span(self.bond_dim)}, "
-            f"boundary={self.boundary!r}, parameters={self.n_parameters():,}{self._weights_repr()}"
+            f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, {super().extra_repr()}"
         )
+
+
+def _checked_state(other: object) -> MPS:
+    if not isinstance(other, MPS):
+        raise TypeError(f"expected an MPS, got {type(other).__name__}")
+    return other
+
+
+def _check_same_sites(first: Sequence[int], second: Sequence[int]) -> None:
+    if first != second:
+        raise ShapeError(f"the states have different sites: {first} and {second}")
 
 
 def _runs(sites: Sequence[int]) -> list[list[int]]:

@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tnlib.arguments import saved
 from tnlib.graph import Node
 from tnlib.graph.node import Device
+from tnlib.models.chain import Boundary
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.mps import MPS
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
+
+
+def _output_site(layer: MPS) -> int:
+    if len(layer.out_features) != 1 or layer.in_features != sorted(layer.in_features):
+        raise ValueError("the layer's sites were reassigned")
+    return layer.out_features[0]
 
 
 class MPSLayer(MPS):
@@ -33,7 +41,11 @@ class MPSLayer(MPS):
         236220
     """
 
-    out_position: int  # It stays when sites are reassigned.
+    saved_arguments = saved(
+        saved(MPS.saved_arguments, "in_dim", phys_dim=None, in_features=None),
+        out_position=_output_site,
+        out_dim=lambda layer: layer.phys_dim[_output_site(layer)],
+    )
 
     def __init__(
         self,
@@ -42,7 +54,7 @@ class MPSLayer(MPS):
         out_dim: int | None = None,
         bond_dim: Sizes | None = None,
         out_position: int | None = None,
-        boundary: str = "obc",
+        boundary: Boundary = "obc",
         tensors: Sequence[Tensor] | None = None,
         n_batches: int = 1,
         init_method: str | None = None,
@@ -56,9 +68,7 @@ class MPSLayer(MPS):
         position = count // 2 if out_position is None else out_position
         if not 0 <= position < count:
             raise ValueError(f"out_position must be from 0 to {count - 1}, got {out_position}")
-        self.__dict__["out_position"] = (
-            position  # Before the module exists: its nodes depend on it.
-        )
+        vars(self)["_own_site"] = position  # Before the module exists, as its start depends on it.
         phys_dim = None
         if tensors is None:
             in_dim = embedding_dim(embedding) if in_dim is None else in_dim
@@ -66,26 +76,19 @@ class MPSLayer(MPS):
             phys_dim.insert(position, positive("out_dim", out_dim))
         sizes = (count, phys_dim, bond_dim, boundary, tensors, None, [position], n_batches)
         super().__init__(*sizes, init_method, device, dtype, embedding=embedding, **options)
-
-    def _label_site(self) -> int:
-        return self.out_position
+        self.out_position = position  # It stays when sites are reassigned.
 
     @property
     def out_node(self) -> Node:
+        """The node of the output site, ``(left, out_dim, right)``."""
         return self._mats_env[self.out_position]
 
     @property
     def in_dim(self) -> list[int]:
+        """The size of each input's vector."""
         return [node.size(1) for node in self.in_env]
 
     @property
     def out_dim(self) -> int:
+        """The number of outputs."""
         return self.out_node.size(1)
-
-    def config(self) -> dict[str, Any]:
-        if len(self.out_features) != 1 or self.in_features != sorted(self.in_features):
-            raise ValueError("the layer's sites were reassigned")
-        (position,) = self.out_features
-        output = {"out_dim": self.phys_dim[position], "out_position": position}
-        names = ("n_features", "in_dim", "bond_dim", "boundary")
-        return {**{name: getattr(self, name) for name in names}, **output, **self._options()}

@@ -2,28 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from tnlib.graph import Node, ParamNode, fills
+from tnlib.arguments import saved
+from tnlib.graph import Edge, Node, ParamNode
 from tnlib.graph.node import Device
-from tnlib.models.chain import check_boundary
+from tnlib.models.chain import Boundary, check_boundary
+from tnlib.models.contractions import product, zipped
 from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
-from tnlib.models.input_summary import InputSummary
-from tnlib.models.ladders import product, zipped
+from tnlib.models.starts import InputSummary, noise
 from tnlib.sizes import MOST_SITES, Sizes, check_total, pair, positive
 
-_SIDES = ("up", "down", "left", "right")
+GridSide = Literal["up", "down", "left", "right"]
 _NOISE = 0.1
-
-
-def _initial(shape: Sequence[int], neutral: Tensor, like: Tensor) -> Tensor:
-    """Return a core that is 1 for every input while all bonds are at 0, and noise elsewhere."""
-    core = fills.fill(shape, "randn", like.device, like.dtype, std=_NOISE / math.sqrt(max(shape)))
-    core.view(shape[0], -1)[:, 0] = neutral.to(core)
-    return core
 
 
 class PEPS(EmbeddedNetwork):
@@ -45,7 +39,9 @@ class PEPS(EmbeddedNetwork):
         packed: See ``MPS``.
     """
 
-    _is_uniform = False
+    saved_arguments = saved(
+        "n_rows", "n_cols", "in_dim", "bond_dim", "boundary", "n_batches", "embedding", "packed"
+    )
 
     def __init__(
         self,
@@ -53,7 +49,7 @@ class PEPS(EmbeddedNetwork):
         n_cols: int,
         in_dim: int,
         bond_dim: Sizes,
-        boundary: Sequence[str] = ("obc", "obc"),
+        boundary: Boundary | Sequence[Boundary] = ("obc", "obc"),
         n_batches: int = 1,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -64,16 +60,12 @@ class PEPS(EmbeddedNetwork):
         super().__init__("peps", n_batches, embedding)
         self.n_rows, self.n_cols = positive("n_rows", n_rows), positive("n_cols", n_cols)
         self.in_dim, self.bond_dim = positive("in_dim", in_dim), list(pair("bond_dim", bond_dim))
-        self.boundary = [
-            check_boundary(it) for it in ([boundary] * 2 if isinstance(boundary, str) else boundary)
-        ]
+        both = [boundary, boundary] if isinstance(boundary, str) else boundary
+        self.boundary = list(map(check_boundary, both))
         if len(self.boundary) != 2:
             raise ValueError(f"boundary must have two entries, got {boundary}")
-        check_total(
-            positive("n_rows * n_cols", n_rows * n_cols, MOST_SITES)
-            * in_dim
-            * math.prod(self.bond_dim) ** 2
-        )
+        self.n_inputs = positive("n_rows * n_cols", n_rows * n_cols, MOST_SITES)
+        check_total(self.n_inputs * in_dim * math.prod(self.bond_dim) ** 2)
         self._check_embedding([in_dim])
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
         for i, row in enumerate(self.grid):
@@ -82,12 +74,15 @@ class PEPS(EmbeddedNetwork):
                     node["right"] ^ row[(j + 1) % n_cols]["left"]
                 if "down" in node.axes_names:
                     node["down"] ^ self.grid[(i + 1) % n_rows][j]["up"]
-        self._start(torch.empty(0, device=device, dtype=dtype), packed)
+        self._init_default(torch.empty(0, device=device, dtype=dtype), packed)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
-        nodes = [node for row in self.grid for node in row][: 1 if self._is_uniform else None]
-        neutral = inputs.neutral_of(self.in_dim)
-        return {node: _initial(node.shape, neutral, like) for node in nodes}
+        """Return cores that are 1 for every input while all bonds are at 0, and noise elsewhere."""
+        cores, neutral = {}, inputs.neutral_of(self.in_dim).to(like)
+        for node in [node for row in self.grid for node in row][: 1 if self._is_uniform else None]:
+            cores[node] = noise(node.shape, _NOISE / math.sqrt(max(node.shape)), like)
+            cores[node].view(self.in_dim, -1)[:, 0] = neutral
+        return cores
 
     def _site(self, i: int, j: int) -> Node:
         (across, along) = self.bond_dim
@@ -103,19 +98,17 @@ class PEPS(EmbeddedNetwork):
         return ParamNode(list(present.values()), list(present), f"grid_env_node_({i},{j})", self)
 
     @property
-    def n_inputs(self) -> int:
-        return self.n_rows * self.n_cols
-
-    @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
         return min(1e-2, 0.3 / self.n_inputs)
 
-    def set_data_nodes(self) -> None:  # type: ignore[override]
-        super().set_data_nodes([node["input"] for row in self.grid for node in row], self.n_batches)
+    def _input_edges(self) -> list[Edge]:
+        return [node["input"] for row in self.grid for node in row]
 
-    def contract(self, from_side: str = "up", max_bond: int = 32, inline: bool = False) -> Node:
-        """Return the output, absorbing one line of the grid after another.
+    def contract(
+        self, from_side: GridSide = "up", max_bond: int = 32, inline: bool = False
+    ) -> Node:
+        """Return ``(*batch,)``, absorbing one line of the grid after another.
 
         Args:
             from_side: Where to start: ``"up"``, ``"down"``, ``"left"`` or ``"right"``.
@@ -123,8 +116,8 @@ class PEPS(EmbeddedNetwork):
                 contracted exactly, with no SVD. Otherwise the result is an approximation.
             inline: Accepted and ignored.
         """
-        if from_side not in _SIDES:
-            raise ValueError(f"from_side must be one of {_SIDES}, got {from_side!r}")
+        if from_side not in get_args(GridSide):
+            raise ValueError(f"from_side must be one of {get_args(GridSide)}, got {from_side!r}")
         if not self.data_nodes:
             raise ValueError("a PEPS needs data")
         data, by_rows = iter(self.data_nodes.values()), from_side in ("up", "down")
@@ -132,39 +125,21 @@ class PEPS(EmbeddedNetwork):
         lines = lines if by_rows else [list(column) for column in zip(*lines, strict=True)]
         lines = lines[::-1] if from_side in ("down", "right") else lines
         n_open = len(lines[0]) * (1 + (self.boundary[not by_rows] == "pbc"))
-        if (
-            self.bond_dim[by_rows] ** n_open <= positive("max_bond", max_bond) ** 2
-            or len(lines) < 3
-        ):
-            return (
-                product([node for line in lines for node in line])
-                if len(lines) > 2
-                else zipped(*lines)
-            )
+        is_exact = self.bond_dim[by_rows] ** n_open <= positive("max_bond", max_bond) ** 2
+        if len(lines) < 3:
+            return zipped(*lines)
+        if is_exact:
+            return product([node for line in lines for node in line])
         edge = lines[0]
         for number, line in enumerate(lines[1:-1]):
             step = -1 if number % 2 else 1  # Going back over isometries keeps the truncation sound.
             edge = _absorbed(edge[::step], line[::step], max_bond)[::step]
         return zipped(edge, lines[-1])
 
-    def config(self) -> dict[str, Any]:
-        """Return the constructor arguments of a model that this one's state dict loads into."""
-        names = (
-            "n_rows",
-            "n_cols",
-            "in_dim",
-            "bond_dim",
-            "boundary",
-            "n_batches",
-            "embedding",
-            "packed",
-        )
-        return {name: getattr(self, name) for name in names}
-
     def extra_repr(self) -> str:
         return (
             f"grid={self.n_rows}x{self.n_cols}, in_dim={self.in_dim}, bond_dim={self.bond_dim}, "
-            f"boundary={self.boundary}, parameters={self.n_parameters():,}{self._weights_repr()}"
+            f"boundary={self.boundary}, {super().extra_repr()}"
         )
 
 
@@ -187,12 +162,10 @@ def _absorbed(edge: Sequence[Node], line: Sequence[Node], max_bond: int) -> list
 class UPEPS(PEPS):
     """A periodic ``PEPS`` with the same core at every site."""
 
+    saved_arguments = saved(PEPS.saved_arguments, boundary=None)
     _is_uniform = True
 
     def __init__(
         self, n_rows: int, n_cols: int, in_dim: int, bond_dim: Sizes, *args: Any, **options: Any
     ) -> None:
         super().__init__(n_rows, n_cols, in_dim, bond_dim, ("pbc", "pbc"), *args, **options)
-
-    def config(self) -> dict[str, Any]:
-        return {name: value for name, value in super().config().items() if name != "boundary"}

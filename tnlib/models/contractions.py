@@ -1,7 +1,8 @@
-"""Networks with two layers: a chain against a conjugate chain."""
+"""Orders in which models contract, and transfer networks: a chain against a conjugate chain."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import groupby
 
 from torch import Tensor
 
@@ -27,33 +28,53 @@ def zipped(*rails: Sequence[Node]) -> Node:
     return product([node for rung in zip(*rails, strict=True) for node in rung])
 
 
-def closed_twins(
-    nodes: Sequence[Node], left: Node | None, right: Node | None, conjugate: bool = False
-) -> list[Node]:
-    """Like ``aliases`` for a chain, with its boundary vectors absorbed into its ends."""
-    if left is None or right is None:
-        return aliases(nodes, conjugate)
-    first, *sites, last = aliases([left, *nodes, right], conjugate)
-    sites[0] = first @ sites[0]
-    sites[-1] = sites[-1] @ last
-    return sites
-
-
 def ordered(node: Node, edges: Sequence[Edge]) -> Node:
     """Return a node with its batch axes first, and then these edges."""
     batch = [axis for axis in node.axes if axis.is_batch()]
     return node.permute(batch + [node.in_which_axis(edge) for edge in edges])
 
 
+def transfer(ket: Sequence[Node], bra: Sequence[Node], traced: Iterable[int]) -> Node:
+    """Sum two chains over the ``traced`` sites. The ket's other inputs stay, and then the bra's."""
+    for site in traced:
+        ket[site]["input"] ^ bra[site]["input"]
+    edges = [edge for node in (*ket, *bra) if (edge := node["input"]).is_dangling()]
+    return ordered(zipped(ket, bra), edges) if edges else zipped(ket, bra)
+
+
+def blocks_of(
+    nodes: Sequence[Node], data: Mapping[Node, Node], outputs: Collection[Node], renormalize: bool
+) -> list[Node]:
+    """Return a chain as its output cores, and the products of all that lies between them.
+
+    ``data`` has the data node of each input. ``renormalize`` scales products of those to length 1.
+    """
+    blocks: list[Node] = []
+    for is_output, group in groupby(nodes, outputs.__contains__):
+        members = list(group)
+        if is_output:
+            blocks += members
+            continue
+        if members[-1].rank == 1 < members[0].rank:  # Starting at a vector costs least.
+            members.reverse()
+        block = members[0] @ data[members[0]] if members[0] in data else members[0]
+        for node in members[1:]:
+            block = block @ node @ data[node] if node in data else block @ node
+        bonds = [axis for axis in block.axes if not axis.is_batch()]
+        has_inputs = len(members) > 1 or members[0] in data
+        blocks.append(block.renormalize(axis=bonds) if renormalize and has_inputs else block)
+    return blocks
+
+
 def applied(operator: Sequence[Node], blocks: Sequence[Node], outputs: Sequence[Edge]) -> Node:
     """Apply an operator to the ``outputs`` of a chain."""
     _check_sites(operator, outputs)
     wanted, between, order = set(outputs), iter(operator), []
-    for block, twin in zip(blocks, aliases(blocks), strict=True):
-        order.append(twin)
+    for block, alias in zip(blocks, aliases(blocks), strict=True):
+        order.append(alias)
         for axis in (axis for axis, edge in enumerate(block.edges) if edge in wanted):
             order.append(next(between))
-            twin[axis] ^ order[-1]["input"]
+            alias[axis] ^ order[-1]["input"]
     return ordered(product(order), [core["output"] for core in operator])
 
 

@@ -1,0 +1,190 @@
+"""The first cores of a chain, and what any default start needs to know about its input."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tnlib.graph import fills
+from tnlib.linalg.chains import exact
+from tnlib.models.input_weights import divided
+
+Shape = tuple[int, ...]
+METHODS = ("identity", "randn_eye", "canonical", "unit", *fills.METHODS)
+_NOISE = 1e-6
+_COUPLING = 2.0
+_SLOWEST_DECAY = 0.7
+_SHORTEST = 16  # Shorter rings get the coupling of this length, which is large already.
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    """Describes input vectors. By default only their first component is known, to be 1.
+
+    Attributes:
+        neutral: The weights ``w`` that bring ``w · v`` closest to 1, or None for the first component.
+        input_weights: The same, if the model has to divide each vector by that product.
+        mean: The mean of the vectors, after any division.
+        spread: Their root-mean-square distance from it.
+    """
+
+    neutral: Tensor | None = None
+    input_weights: Tensor | None = None
+    mean: Tensor | None = None
+    spread: float = 1.0
+
+    def neutral_of(self, dim: int) -> Tensor:
+        """Return the neutral weights, also where they only pick the first component."""
+        return torch.eye(1, dim, device="cpu")[0] if self.neutral is None else self.neutral
+
+    def measured_on(self, vectors: Tensor) -> "InputSummary":
+        """Return a copy with the mean and spread of ``(sample, dim)``, before any division."""
+        vectors = exact(vectors)
+        if self.input_weights is not None:
+            vectors = divided(vectors, exact(self.input_weights))
+        spread = vectors.std(0, correction=0).norm().item()
+        return replace(self, mean=vectors.mean(0), spread=spread if spread > 1e-6 else 1.0)
+
+
+def summarize(vectors: Tensor) -> InputSummary:
+    """Describe vectors ``(sample, dim)``.
+
+    Dividing is needed if the products are not exactly 1, and possible if they stay clear of 0.
+    """
+    vectors = exact(vectors)
+    if (vectors[:, 0] == 1).all():
+        return InputSummary().measured_on(vectors)
+    weights = torch.linalg.pinv(vectors, rtol=1e-6).sum(1)
+    products = vectors @ weights
+    divides = (products - 1).abs().max() > 1e-5 and products.abs().min() > 0.1
+    return InputSummary(weights, weights if divides else None).measured_on(vectors)
+
+
+def noise(shape: Sequence[int], std: float, like: Tensor) -> Tensor:
+    """Return normal values with the dtype and device of ``like``."""
+    return fills.fill(shape, "randn", like.device, like.dtype, std=std)
+
+
+def per_core(count: int, shared: Sequence[int], make: Callable[[int], Tensor]) -> list[Tensor]:
+    """Return ``make(site)`` for each site. It is called once for all the ``shared`` ones."""
+    repeats, cores = set(shared[1:]), list[Tensor]()
+    for site in range(count):
+        cores.append(cores[shared[0]] if site in repeats else make(site))
+    return cores
+
+
+@dataclass(frozen=True)
+class ChainStart:
+    """Makes the cores ``(left, phys, right)`` of a chain, with the dtype and device of ``like``.
+
+    Attributes:
+        outputs: The sites that take no input, in order.
+        shared: The sites that have one core, in order.
+        is_open: Whether boundary vectors ``(1, 0, ...)`` close the chain.
+    """
+
+    shapes: Sequence[Shape]
+    outputs: Sequence[int]
+    shared: Sequence[int]
+    is_open: bool
+    like: Tensor
+
+    def cores(self, method: str, inputs: InputSummary, options: dict[str, float]) -> list[Tensor]:
+        """Return the cores for one of ``METHODS``; see ``MPS.initialize``."""
+        if method not in METHODS:
+            raise ValueError(f"init_method must be one of {METHODS}, got {method!r}")
+        if method not in fills.METHODS:
+            fills.check_options(method, options, ("std",))
+        if method == "identity" and self.shared and not options:
+            return self._uniform(inputs)
+        center = self.outputs[0] if self.outputs else len(self.shapes) - 1
+        outputs = set(self.outputs)  # A core that any input shares is made for inputs.
+        outputs = outputs if outputs.issuperset(self.shared) else outputs - set(self.shared)
+
+        def make(site: int) -> Tensor:
+            shape, like = self.shapes[site], self.like
+            if method in ("identity", "randn_eye"):
+                core = noise(shape, options.get("std", _NOISE), like)
+                return _plus_identity(core, site in outputs, inputs.neutral)
+            if method == "canonical":
+                return self._canonical(site, center)
+            if method == "unit" and site not in outputs:
+                return _haar(shape[1], shape[0], shape[2], like).transpose(0, 1)
+            if method == "unit":
+                return noise(shape, 1.0, like)
+            return fills.fill(shape, method, like.device, like.dtype, **options)
+
+        cores = per_core(len(self.shapes), self.shared, make)
+        if self.is_open and method != "identity":  # There, these let the boundary vectors learn.
+            cores[0][1:], cores[-1][:, :, 1:] = 0, 0
+        # The trace of the identity is the smallest bond. A shared core cannot make up for that.
+        is_shared = center in self.shared and len(self.shared) > 1
+        if method == "identity" and not self.is_open and not is_shared:
+            cores[center] /= min(shape[0] for shape in self.shapes)
+        return cores
+
+    def _canonical(self, site: int, center: int) -> Tensor:
+        """Return a random isometry towards the centre, on the rows and columns that count."""
+        core = self.like.new_zeros(self.shapes[site])
+        live = core[:1] if self.is_open and site == 0 else core
+        live = live[:, :, :1] if self.is_open and site == len(self.shapes) - 1 else live
+        left, phys, right = live.shape
+        if site == center:
+            values = noise(live.shape, 1.0, core)
+            values = values / values.norm()
+        else:
+            values = _haar(
+                1, *((left * phys, right) if site < center else (left, phys * right)), core
+            )
+        live.copy_(values.reshape(live.shape) * math.sqrt(phys))
+        return core
+
+    def _uniform(self, inputs: InputSummary) -> list[Tensor]:
+        """Return the default start of a ring whose sites share one core, apart from any output.
+
+        Near the identity, such a ring sees only sums over its sites, and its gradient treats all
+        directions of the bond alike. So only half of them last. The others decay within a few sites,
+        and random couplings to those, which vanish for the mean input, respond to nearby pairs.
+        """
+        shape, count = self.shapes[self.shared[0]], len(self.shapes)
+        (bond, dim, _), has_output = shape, len(self.shared) < count
+        n_lasting = min(bond, max(1 + has_output, bond // 2))
+        rates = torch.cat(
+            [torch.ones(n_lasting), torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting)]
+        )
+        std = _COUPLING / (inputs.spread * math.sqrt(max(count, _SHORTEST) * bond))
+        core = noise(shape, std, self.like)
+        core[:n_lasting, :, :n_lasting] /= math.sqrt(count)  # There, the sites' effects add up.
+        neutral = inputs.neutral_of(dim).to(core)
+        if inputs.mean is not None:
+            core -= (inputs.mean.to(core) @ core)[:, None] * neutral[:, None]
+        core += rates.diag().to(core)[:, None] * neutral[:, None]
+        if not has_output:
+            return [core * n_lasting ** (-1 / count)] * count  # So the trace is 1.
+        (site,) = set(range(count)) - set(self.shared)
+        # The output reads the lasting directions at random, with trace 1 for each of its values.
+        output = core.new_zeros(self.shapes[site])
+        diagonal = output[:n_lasting, :, :n_lasting].normal_().diagonal(0, 0, 2)
+        diagonal += (1 - diagonal.sum(1, keepdim=True)) / n_lasting
+        return [*[core] * site, output, *[core] * (count - site - 1)]
+
+
+def _plus_identity(core: Tensor, is_output: bool, neutral: Tensor | None) -> Tensor:
+    """Add the identity for each value of an output, or for an input times its neutral weights."""
+    diagonal = core.diagonal(0, 0, 2)
+    if is_output or neutral is None:
+        (diagonal if is_output else diagonal[0]).add_(1)
+    else:
+        diagonal.add_(neutral[:, None].to(core))
+    return core
+
+
+def _haar(count: int, rows: int, columns: int, like: Tensor) -> Tensor:
+    """Return ``count`` random isometries."""
+    shape = count, max(rows, columns), min(rows, columns)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    q, r = torch.linalg.qr(torch.randn(shape, dtype=dtype, device="cpu"))
+    q = q * r.diagonal(dim1=1, dim2=2).sgn().unsqueeze(1)
+    return (q if rows >= columns else q.mT).to(like)
