@@ -1,7 +1,13 @@
 """A plan is replayed only while all that contract() can read stays the same."""
 
+import argparse
+import math
+import operator
+import os
 import random
 from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -200,3 +206,79 @@ def test_a_node_made_of_a_tensor_option_needs_only_one_plan():
     plan = plan_of(net)
     assert_near(net(X, factor=torch.full((4,), 3.0)), 3 * net.plain(X), 1e-6)
     assert plan_of(net) is plan
+
+
+class Loaded:
+    def __init__(self):
+        self.scale = float(os.environ["TNLIB_SCALE"])
+
+
+class Factor:
+    def __float__(self):
+        return SCALE
+
+
+def imports_inside(folder):
+    def read():
+        import linecache
+
+        linecache.clearcache()
+        return linecache.getline(f"{folder}/scale.txt", 1)
+
+    return read()
+
+
+READERS = {
+    "np.load": lambda folder: np.load(f"{folder}/scale.npy"),
+    "np.loadtxt": lambda folder: np.loadtxt(f"{folder}/scale.txt"),
+    "renamed": lambda folder, read=np.load: read(f"{folder}/scale.npy"),
+    "torch.load": lambda folder: torch.load(f"{folder}/scale.pt"),
+    "Path": lambda folder: Path(folder, "scale.txt").read_text(),
+    "bound method": lambda folder, get=os.environ.get: get("TNLIB_SCALE"),
+    "environ": lambda folder: os.environ["TNLIB_SCALE"],
+    "inner import": imports_inside,
+    "constructor": lambda folder: Loaded().scale,
+    "operator": lambda folder, factor=Factor(): factor,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_files_and_the_environment_are_read_on_every_call(name, tmp_path, monkeypatch):
+    read, folder = READERS[name], str(tmp_path)
+    net = Custom(lambda net, y: y * float(read(folder)))
+    for scale in (1.0, 3.0):
+        np.save(tmp_path / "scale.npy", scale)
+        torch.save(scale, tmp_path / "scale.pt")
+        (tmp_path / "scale.txt").write_text(str(scale))
+        monkeypatch.setenv("TNLIB_SCALE", str(scale))
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert_near(net(X), scale * net.plain(X), 1e-6)
+
+
+def test_pure_libraries_and_built_in_models_leave_a_plan_in_use():
+    class Scaled(tn.models.MPSLayer):
+        def contract(self):
+            scale = reduce(operator.mul, [math.sqrt(self.options.scale), np.sqrt(4.0).item()])
+            return super().contract() * (scale if self.dtype == torch.float32 else 1)
+
+    model, x = Scaled(4, 2, 3, 2), torch.rand(5, 3, 2)
+    model.options = argparse.Namespace(scale=4.0)
+    before, plan = model(x), plan_of(model)
+    model(x)
+    assert plan_of(model) is plan
+    model.options.scale = 16.0
+    assert_near(model(x), 2 * before, 1e-6)
+
+
+def test_a_full_cache_drops_only_its_oldest_plan():
+    net = Custom(lambda net, y, k: y * k)
+    for k in range(40):
+        net(X, k=k)
+    assert len(net._recordings) == 32
+
+
+def test_a_node_that_gets_another_dtype_is_noticed():
+    net = Custom(lambda net, y: y * net.weight.dtype.itemsize)
+    net(X)
+    net.weight.tensor = net.weight.tensor.detach().double()
+    assert_near(net(X.double()), 8 * net.plain(X.double()))

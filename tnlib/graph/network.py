@@ -18,7 +18,7 @@ from tnlib.graph import inputs
 from tnlib.graph.edge import Edge
 from tnlib.graph.inputs import Data
 from tnlib.graph.recorder import recorder, recording_lock, refuse_while_recording
-from tnlib.graph.replay import Invocation, Recording, recording_for
+from tnlib.graph.replay import Recording, recording_for
 from tnlib.graph.storage import Slot, Storage, as_parameter, attribute, key_for
 from tnlib.modules import in_mode
 from tnlib.runtime.explain import explain
@@ -310,8 +310,7 @@ class TensorNetwork(nn.Module):
     def add_data(self, data: Data) -> None:
         """Store an input in the data nodes, to contract them step by step.
 
-        Args:
-            data: A tensor of shape ``(*batch, n_inputs, feature)``, or a tensor for each node.
+        It is a tensor of shape ``(*batch, n_inputs, feature)``, or a tensor for each node.
         """
         if inputs.capture(self, data):
             return
@@ -339,16 +338,10 @@ class TensorNetwork(nn.Module):
                 (torch.compiler.disable(ensure) if torch.compiler.is_compiling() else ensure)(self)
             if type(self).add_data is not TensorNetwork.add_data:
                 data = self._through_add_data(data)
-        is_list = not isinstance(data, Tensor)
-        tensors = [] if data is None else inputs.as_tensors(data)
-        if len(tensors) > 1:
-            inputs.check_batches(self._data_nodes.values(), tensors)
-        recording, operands = recording_for(
-            Invocation(self, method, tensors, is_list, args, options)
-        )
+        recording, operands = recording_for(self, method, data, args, options)
         executable, itemsize = recording.executable, operands[0].element_size()
         plan, max_elements = executable.plan, self.memory_budget // itemsize
-        largest, n_data = plan.largest_per_sample, len(tensors)
+        largest, n_data = plan.largest_per_sample, recording.n_data
         for axis in recording.batch_axes:
             largest *= operands[0].shape[axis]
         if plan.largest_fixed <= max_elements and largest <= max_elements:
@@ -386,13 +379,11 @@ class TensorNetwork(nn.Module):
         self.check_budget(row_bytes)
         if torch.is_grad_enabled():
             function = partial(checkpoint, function, use_reentrant=False)
-        parts = zip(
-            *[tensor.split(self.memory_budget // row_bytes) for tensor in data], strict=True
-        )
-        return torch.cat([function(*part) for part in parts])
+        parts = [tensor.split(self.memory_budget // row_bytes) for tensor in data]
+        return torch.cat([function(*part) for part in zip(*parts, strict=True)])
 
     def forward(self, data: Data | None = None, *args: Any, **options: Any) -> Tensor:
-        """Contract the network with ``data``. Other arguments go to ``contract``."""
+        """Contract with ``data``, shaped as for ``add_data``. Other arguments go to ``contract``."""
         return self._replay("contract", data, *args, **options)
 
     def trace(self, example: Any = None, *args: Any, **options: Any) -> None:
@@ -421,23 +412,14 @@ class TensorNetwork(nn.Module):
     def explain(self, *args: Any, batch_size: int = BATCH, **options: Any) -> Explanation:
         """Describe the plan of a call: its steps, kernels, arithmetic and largest temporary.
 
-        Args:
-            args: Passed to ``contract``.
-            batch_size: The batch for which to count.
-            options: Passed to ``contract``.
+        It counts for ``batch_size`` samples. Other arguments go to ``contract``.
         """
         return self._explain("contract", self._example(), batch_size, *args, **options)
 
     def _explain(
         self, method: str, data: Data | None, batch_size: int, /, *args: Any, **options: Any
     ) -> Explanation:
-        tensors, is_list = (
-            [] if data is None else inputs.as_tensors(data),
-            not isinstance(data, Tensor),
-        )
-        recording, operands = recording_for(
-            Invocation(self, method, tensors, is_list, args, options)
-        )
+        recording, operands = recording_for(self, method, data, args, options)
         max_elements = self.memory_budget // operands[0].element_size()
         return Explanation(explain(recording.executable, operands, int(batch_size), max_elements))
 

@@ -17,6 +17,7 @@ from tnlib.compiler.builder import Builder
 from tnlib.compiler.ir import BATCH, Op, Shape
 from tnlib.errors import TraceError
 from tnlib.graph.axes import STACK, Port, is_batch
+from tnlib.graph.inputs import site_axis
 from tnlib.graph.storage import Slot
 
 if TYPE_CHECKING:
@@ -61,12 +62,13 @@ class Recorder(TorchFunctionMode):
         tied: Pairs of paths from the network that lead to the same input.
     """
 
-    def __init__(self, network: "TensorNetwork", arguments: Sequence[object]) -> None:
+    def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
         self.builder = Builder()
         self.uses_values = False
         self.tied: list[tuple[Path, Path]] = []
-        self.network, self.arguments = network, list(arguments)
+        self.arguments = list(arguments)
+        self.network: TensorNetwork = arguments[0]
         self.origins: list[Origin] = []
         self.data: dict[Node, Symbol] = {}
         self._stored: dict[Slot, Symbol] = {}
@@ -99,9 +101,19 @@ class Recorder(TorchFunctionMode):
         free = [i for i, name in enumerate(names) if is_batch(name) and name != STACK]
         shape = tuple([BATCH if i in free else size for i, size in enumerate(tensor.shape)])
         self.origins.append(origin)
-        return Symbol(
-            self.builder.add_input(shape), shape, tensor.dtype, tensor.device, self.builder
-        )
+        value = self.builder.add_input(shape)
+        return Symbol(value, shape, tensor.dtype, tensor.device, self.builder)
+
+    def bind(self, data: Sequence[Tensor], is_list: bool) -> None:
+        """Give the data nodes their values: a tensor each, or their parts of one."""
+        nodes, symbols = list(self.network._data_nodes.values()), []
+        axis = site_axis(nodes, [tensor.shape for tensor in data], is_list)
+        for i, tensor in enumerate(data):
+            names = nodes[i]._base_names
+            names = names if axis is None else (*names[:axis], "site", *names[axis:])
+            symbols.append(self.add_input((1 + i, ()), tensor, names))
+        symbols = symbols if axis is None else self.emit(ops.Unbind(axis), symbols)
+        self.data.update(zip(nodes, symbols, strict=True))
 
     def _position(self, thing: object) -> int:
         if not any(it is thing for it in self.arguments):
@@ -116,9 +128,7 @@ class Recorder(TorchFunctionMode):
             self._stored[slot] = whole
             if slot.piece:
                 split = partial(self.emit, operands=[whole])
-                self._stored |= storage.cut(
-                    slot.key, split, lambda it: self.emit(ops.Unbind(0), [it])
-                )
+                self._stored |= storage.cut(slot, split, lambda it: self.emit(ops.Unbind(0), [it]))
         return self._stored[slot]
 
     def given(self, tensor: Tensor, names: Sequence[str] = ()) -> Symbol:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tnlib import runtime
-from tnlib.compiler import ops
 from tnlib.compiler.ir import batch_axes
 from tnlib.graph import guards, inputs
 from tnlib.graph.axes import Axis, is_node
@@ -19,18 +18,8 @@ from tnlib.graph.storage import attribute, is_network
 if TYPE_CHECKING:
     from tnlib.graph.network import TensorNetwork
 
+Options = dict[str, object]
 _MOST_RECORDINGS = 32
-
-
-class Invocation(NamedTuple):
-    """A call of a network's method, with the tensors for its data nodes."""
-
-    network: "TensorNetwork"
-    method: str
-    data: list[Tensor]
-    is_list: bool
-    args: tuple[object, ...]
-    options: dict[str, object]
 
 
 class Recording(NamedTuple):
@@ -40,6 +29,7 @@ class Recording(NamedTuple):
         executable: The compiled steps.
         origins: The place of each input.
         batch_axes: Those of the first input.
+        n_data: How many of the inputs are data. They come first.
         captured: Tensors and networks that ``contract()`` found outside its arguments. They may
             differ on the next call, so a recording that has any is used only once.
         guards: What ``contract()`` could read. The plan is right while all of it stays the same.
@@ -49,24 +39,30 @@ class Recording(NamedTuple):
     executable: runtime.Executable
     origins: tuple[Origin, ...]
     batch_axes: tuple[int, ...]
+    n_data: int
     captured: tuple[object, ...]
     guards: tuple[guards.Guard, ...]
     keyed: tuple[object, ...]
 
 
-def recording_for(call: Invocation) -> tuple[Recording, list[Tensor]]:
-    """Return the recording for a call, and the tensors that its plan takes."""
-    network, method, data, is_list, args, options = call
+def recording_for(
+    network: "TensorNetwork", method: str, given: object, args: tuple[object, ...], options: Options
+) -> tuple[Recording, list[Tensor]]:
+    """Return the recording for a call of a method on some data, and the tensors that it takes."""
+    is_list, nodes = not isinstance(given, Tensor), network._data_nodes.values()
+    data = [] if given is None else inputs.as_tensors(given)
+    if len(data) > 1:
+        inputs.check_batches(nodes, data)
     arguments: list[Any] = [network, *data]
     others: list[object] = []
-    skip = inputs.n_batch_axes(next(iter(network._data_nodes.values()))) if data else 0
+    skip = inputs.n_batch_axes(next(iter(nodes))) if data else 0
     shapes = tuple([(tensor.ndim, *tensor.shape[skip:]) for tensor in data])
-    given = _frozen((args, options), arguments, others) if args or options else ()
-    key = method, network.training, is_list, shapes, given
+    frozen = _frozen((args, options), arguments, others) if args or options else ()
+    key = method, network.training, is_list, shapes, frozen
     recording = network._recordings.get(key)
     if recording is None or not guards.hold(recording.guards):
         record = torch.compiler.disable(_record) if torch.compiler.is_compiling() else _record
-        recording = record(call, key, arguments, others)
+        recording = record(key, data, args, options, arguments, others)
         arguments += recording.captured
     operands = []
     for position, path in recording.origins:
@@ -112,17 +108,22 @@ def _frozen(value: object, arguments: list[object], others: list[object]) -> obj
 
 
 def _record(
-    call: Invocation, key: object, arguments: list[object], others: list[object]
+    key: tuple[str, bool, bool, object, object],
+    data: list[Tensor],
+    args: tuple[object, ...],
+    options: Options,
+    arguments: list[Any],
+    others: list[object],
 ) -> Recording:
-    network, active = call.network, Recorder(call.network, arguments)
+    (method, _, is_list, _, _), network, active = key, arguments[0], Recorder(arguments)
     with recording_lock:
-        readable = guards.Search(network, call.method, others)
-        if call.data:
-            _bind_data(active, call)
+        readable = guards.Search(network, method, others)
+        if data:
+            active.bind(data, is_list)
         with guards.keeping_nodes(readable.containers), active.active():
-            result = getattr(network, call.method)(*call.args, **call.options)
+            result = getattr(network, method)(*args, **options)
             if not is_node(result):
-                raise TypeError(f"{call.method}() must return a Node, got {type(result).__name__}")
+                raise TypeError(f"{method}() must return a Node, got {type(result).__name__}")
             output = cast(Symbol, result._operand())
             active.check([output])
         program = active.builder.finish(output.value)
@@ -130,6 +131,7 @@ def _record(
             runtime.compile_program(program),
             tuple(active.origins),
             batch_axes(program.shapes[0]),
+            len(data),
             tuple(active.arguments[len(arguments) :]),
             (*readable.guards, *[guards.Guard(guards.tied, network, *it) for it in active.tied]),
             tuple([it for it in others if not is_network(it)]),
@@ -141,16 +143,3 @@ def _record(
             if len(recordings) > _MOST_RECORDINGS:
                 del recordings[next(iter(recordings))]  # The oldest.
     return recording
-
-
-def _bind_data(active: Recorder, call: Invocation) -> None:
-    nodes = list(call.network._data_nodes.values())
-    axis = inputs.site_axis(nodes, [tuple(tensor.shape) for tensor in call.data], call.is_list)
-    symbols = []
-    for i, (node, tensor) in enumerate(zip(nodes, call.data, strict=False)):
-        names = list(node._base_names)
-        if axis is not None:
-            names.insert(axis, "site")
-        symbols.append(active.add_input((1 + i, ()), tensor, names))
-    symbols = symbols if axis is None else active.emit(ops.Unbind(axis), symbols)
-    active.data.update(zip(nodes, symbols, strict=True))

@@ -122,17 +122,14 @@ class Storage:
         pieces: dict[Slot, Tensor] = {}
         for slot in slots:
             if slot.piece and slot not in pieces:
-                pieces |= self.cut(slot.key, partial(unpack, flat=self.whole(slot)), torch.unbind)
+                pieces |= self.cut(slot, partial(unpack, flat=self.whole(slot)), torch.unbind)
         return [pieces[slot] if slot.piece else self.whole(slot) for slot in slots]
 
     def cut(
-        self,
-        key: str,
-        split: Callable[[ops.Unpack], Iterable[T]],
-        unbind: Callable[[T], Iterable[T]],
+        self, member: Slot, split: Callable[..., Iterable[T]], unbind: Callable[[T], Iterable[T]]
     ) -> dict[Slot, T]:
-        """Split a shard into runs of pieces with one shape, and unbind those."""
-        slots = self.shards[key]
+        """Split the shard of a slot into runs of pieces with one shape, and unbind those."""
+        slots = self.shards[member.key]
         runs = [(len(list(run)), shape) for shape, run in groupby(map(self.shape_of, slots))]
         parts = split(ops.Unpack(tuple(shape if n == 1 else (n, *shape) for n, shape in runs)))
         pieces: list[T] = []
