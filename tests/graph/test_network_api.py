@@ -39,3 +39,20 @@ def test_masked_and_parametrized_packed_weights_load_a_state_dict(wrap):
     torch.testing.assert_close(blank(x), saved(x))
     with pytest.raises(RuntimeError, match="other shapes"):
         wider.load_state_dict(saved.state_dict())
+
+
+def test_every_public_name_of_the_graph_has_a_docstring():
+    things = {name: getattr(tn.graph, name) for name in tn.graph.__all__}
+    for kind in [thing for thing in things.values() if isinstance(thing, type)]:
+        for name, member in vars(kind).items():
+            if name[0] != "_" and (callable(member) or isinstance(member, property)):
+                things[f"{kind.__name__}.{name}"] = member
+    assert [name for name, thing in things.items() if not thing.__doc__] == []
+
+
+def test_a_node_that_cannot_become_a_parameter_keeps_its_tensor():
+    node = tn.Node(tensor=torch.arange(3))
+    with pytest.raises(RuntimeError, match="floating point"):
+        node.parameterize()
+    assert not node.is_parameter()
+    assert node.tensor.tolist() == [0, 1, 2]

@@ -61,8 +61,7 @@ class Port:
         self._owner = weakref.ref(node)
 
     def __getstate__(self) -> object:
-        state = {"partner": self.partner, "is_first": self.is_first, "members": self.members}
-        return None, {**state, "_owner": None}
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"_owner": None}
 
     def join(self, other: "Port") -> None:
         self.partner, other.partner = other, self

@@ -1,5 +1,7 @@
 """Edges: handles on the axes of nodes."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,24 +15,64 @@ if TYPE_CHECKING:
     from tnlib.graph.node import Node
 
 
+def connect(edge1: Edge, edge2: Edge) -> Edge:
+    """Join two dangling edges of equal size into a bond; the same as ``edge1 ^ edge2``.
+
+    All nodes connected to the second edge move into the network of the first.
+    """
+    if not isinstance(edge1, Edge) or not isinstance(edge2, Edge):
+        raise TypeError(f"only edges can be connected, got {edge1!r} and {edge2!r}")
+    first, second = edge1._port, edge2._port
+    if first.partner is second:
+        return edge1
+    for edge in (edge1, edge2):
+        if edge.is_batch() or not edge.is_dangling() or first is second:
+            raise ValueError(f"only two dangling edges that are not batch edges connect: {edge}")
+    if sizes_differ(edge1.size(), edge2.size()):
+        raise ShapeError(f"cannot connect edges of different sizes: {edge1} and {edge2}")
+    if (first.members or second.members) and not first.members_meet(second):
+        raise ValueError(f"edges of stacks connect only if their members do: {edge1} and {edge2}")
+    node1, node2 = edge1._node_at(first), edge2._node_at(second)
+    if active := recorder():
+        active.remember(first, second)
+    elif not (node1.is_resultant() or node2.is_resultant()):
+        node2.move_to_network(node1._network)
+        node1._network._changed()
+    first.join(second)
+    return edge1
+
+
+def disconnect(edge: Edge) -> tuple[Edge, Edge]:
+    """Cut a bond, and return its two dangling ends; the same as ``edge | edge``."""
+    if edge.is_dangling():
+        raise ValueError(f"cannot disconnect a dangling edge: {edge}")
+    first, second = edge._ends()
+    if active := recorder():
+        active.remember(first, second)
+    else:
+        edge._node.network._changed()
+    first.release()
+    return Edge(edge._node_at(first), first), Edge(edge._node_at(second), second)
+
+
 class Edge:
     """An axis of a node, or the bond between two axes. ``node[axis]`` returns one.
 
     The edges of a result are those of its operands, so ``node1`` and ``node2`` are the nodes that
-    the result was made from. Both ends of a bond compare equal. The methods ``contract``, ``svd``,
-    ``svdr``, ``qr`` and ``rq``, with and without an underscore, are the functions of those names.
+    the result was made from. Both ends of a bond compare equal. Methods such as ``connect``,
+    ``contract`` and ``svd_`` are the functions of those names.
     """
 
     __slots__ = ("_node", "_port")
 
-    def __init__(self, node: "Node", port: Port) -> None:
+    def __init__(self, node: Node, port: Port) -> None:
         self._node, self._port = node, port
 
     def _ends(self) -> list[Port]:
         port, partner = self._port, self._port.partner
         return [port] if partner is None else [port, partner] if port.is_first else [partner, port]
 
-    def _node_at(self, port: Port) -> "Node":
+    def _node_at(self, port: Port) -> Node:
         return port.owner or self._node
 
     def _axis_at(self, port: Port) -> Axis:
@@ -38,17 +80,17 @@ class Edge:
         return Axis(node, node._ports.index(port))
 
     @property
-    def node1(self) -> "Node":
+    def node1(self) -> Node:
         """The node at its first end."""
         return self._node_at(self._ends()[0])
 
     @property
-    def node2(self) -> "Node | None":
+    def node2(self) -> Node | None:
         """The node at its second end, or None if it dangles."""
         return None if self.is_dangling() else self._ends()[1].owner
 
     @property
-    def nodes(self) -> "list[Node | None]":
+    def nodes(self) -> list[Node | None]:
         """``[node1, node2]``."""
         return [self.node1, self.node2]
 
@@ -88,7 +130,7 @@ class Edge:
         node = self._node_at(self._port)
         return is_batch(node._base_names[node._ports.index(self._port)])
 
-    def is_attached_to(self, node: "Node") -> bool:
+    def is_attached_to(self, node: Node) -> bool:
         """Return whether ``node`` has one of its ends."""
         return any(port in node._ports for port in self._ends())
 
@@ -101,21 +143,11 @@ class Edge:
     def __repr__(self) -> str:
         return f"Edge({self.name}, size {self.size()})"
 
-    def copy(self) -> "Edge":
+    def copy(self) -> Edge:
         """Return another handle on the same axes. It compares equal to this one."""
         return Edge(self._node, self._port)
 
-    def connect(self, other: "Edge") -> "Edge":
-        """Join two dangling edges; the same as ``self ^ other``."""
-        return connect(self, other)
-
-    __xor__ = connect
-
-    def disconnect(self) -> tuple["Edge", "Edge"]:
-        """Cut a bond; the same as ``self | self``."""
-        return disconnect(self)
-
-    def __or__(self, other: "Edge") -> tuple["Edge", "Edge"]:
+    def __or__(self, other: Edge) -> tuple[Edge, Edge]:
         if other != self:
             raise ValueError(f"| needs both ends of one bond, got {self} and {other}")
         return disconnect(self)
@@ -137,46 +169,7 @@ class Edge:
         for node, tensor in resized.items():
             node._assign(tensor)
 
+    __xor__, connect, disconnect = connect, connect, disconnect
     contract, contract_ = contraction.contract, in_place.contract_
     svd, svdr, qr, rq = splits.svd, splits.svdr, splits.qr, splits.rq
     svd_, svdr_, qr_, rq_ = in_place.svd_, in_place.svdr_, in_place.qr_, in_place.rq_
-
-
-def connect(edge1: Edge, edge2: Edge) -> Edge:
-    """Join two dangling edges of equal size into a bond.
-
-    All nodes connected to the second edge move into the network of the first.
-    """
-    if not isinstance(edge1, Edge) or not isinstance(edge2, Edge):
-        raise TypeError(f"only edges can be connected, got {edge1!r} and {edge2!r}")
-    first, second = edge1._port, edge2._port
-    if first.partner is second:
-        return edge1
-    for edge in (edge1, edge2):
-        if edge.is_batch() or not edge.is_dangling() or first is second:
-            raise ValueError(f"only two dangling edges that are not batch edges connect: {edge}")
-    if sizes_differ(edge1.size(), edge2.size()):
-        raise ShapeError(f"cannot connect edges of different sizes: {edge1} and {edge2}")
-    if (first.members or second.members) and not first.members_meet(second):
-        raise ValueError(f"edges of stacks connect only if their members do: {edge1} and {edge2}")
-    node1, node2 = edge1._node_at(first), edge2._node_at(second)
-    if active := recorder():
-        active.remember(first, second)
-    elif not (node1.is_resultant() or node2.is_resultant()):
-        node2.move_to_network(node1._network)
-        node1._network._changed()
-    first.join(second)
-    return edge1
-
-
-def disconnect(edge: Edge) -> tuple[Edge, Edge]:
-    """Cut a bond, and return its two dangling ends."""
-    if edge.is_dangling():
-        raise ValueError(f"cannot disconnect a dangling edge: {edge}")
-    first, second = edge._ends()
-    if active := recorder():
-        active.remember(first, second)
-    else:
-        edge._node.network._changed()
-    first.release()
-    return Edge(edge._node_at(first), first), Edge(edge._node_at(second), second)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tnlib.graph import contraction, operations, splits
 from tnlib.graph.axes import AxisLike, Port, check_nodes
 from tnlib.graph.recorder import refuse_while_recording
+from tnlib.graph.splits import Pair
 
 if TYPE_CHECKING:
     from tnlib.graph.edge import Edge
@@ -74,7 +75,7 @@ def contract_(edge: Edge) -> Node:
     return result
 
 
-def split_(node: Node, *args: Any, **options: Any) -> splits.Pair:
+def split_(node: Node, *args: Any, **options: Any) -> Pair:
     """Replace a node by its two factors. It takes the arguments of ``split``."""
     _check(node)
     results = splits.split(node, *args, **options)
@@ -82,9 +83,7 @@ def split_(node: Node, *args: Any, **options: Any) -> splits.Pair:
     return results
 
 
-def _refactor_(
-    function: Callable[..., splits.Pair], edge: Edge, *args: Any, **options: Any
-) -> splits.Pair:
+def _refactor_(function: Callable[..., Pair], edge: Edge, *args: Any, **options: Any) -> Pair:
     nodes = contraction.ends_of(edge)
     _check(*nodes)
     for node, result in zip(nodes, function(edge, *args, **options), strict=True):
@@ -92,21 +91,21 @@ def _refactor_(
     return nodes
 
 
-def svd_(edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+def svd_(edge: Edge, *args: Any, **options: Any) -> Pair:
     """Apply ``svd`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.svd, edge, *args, **options)
 
 
-def svdr_(edge: Edge, *args: Any, **options: Any) -> splits.Pair:
+def svdr_(edge: Edge, *args: Any, **options: Any) -> Pair:
     """Apply ``svdr`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.svdr, edge, *args, **options)
 
 
-def qr_(edge: Edge) -> splits.Pair:
+def qr_(edge: Edge) -> Pair:
     """Apply ``qr`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.qr, edge)
 
 
-def rq_(edge: Edge) -> splits.Pair:
+def rq_(edge: Edge) -> Pair:
     """Apply ``rq`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.rq, edge)

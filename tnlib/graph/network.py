@@ -66,7 +66,7 @@ class TensorNetwork(nn.Module):
         if name not in ("training", "_is_torch_compile") and not recorder():
             self._changed()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TensorNetwork:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         def kinds() -> list[object]:
             return [(it.dtype, it.device) for it in (*self.parameters(), *self.buffers())]
 
