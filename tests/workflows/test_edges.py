@@ -1,6 +1,8 @@
 """The commands, data sets, estimators and plots."""
 
 import struct
+import subprocess
+import sys
 import urllib.error
 
 import matplotlib
@@ -189,6 +191,16 @@ def test_charts_show_the_numbers_they_are_given(trained, digits):
         tn.plots.training_curves(history, "loss").lines[1].get_ydata().tolist() == history.val_loss
     )
     pyplot.close("all")
+
+
+def test_only_drawing_needs_the_plots_extra():
+    program = (
+        "import sys; sys.modules['networkx'] = sys.modules['matplotlib'] = None\n"
+        "from tnlib import *\n"
+        "draw(models.MPS(3, 2, 2))"
+    )
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "ImportError: plots need networkx" in errors
 
 
 def test_a_long_chain_is_drawn_in_short():

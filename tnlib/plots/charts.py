@@ -1,8 +1,12 @@
 """Charts of training and pruning."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,17 +17,23 @@ from tnlib.pruning import PruneResult, RetrainResult, prune
 from tnlib.pruning.bonds import find_bonds, sizes_of
 from tnlib.training import History
 
-Axes = Any
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+Curve = RetrainResult | Iterable[PruneResult | tuple[int, float]]
 
 
-def axes_or_new(ax: Axes, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
-    if ax is not None:
-        return ax
+def require(name: str) -> ModuleType:
+    """Import a module that only the ``plots`` extra installs."""
     try:
-        from matplotlib import pyplot
+        return import_module(name)
     except ImportError as error:
-        raise ImportError("plots need matplotlib: install it, or tnlib's 'plots' extra") from error
-    return pyplot.subplots(figsize=size, layout="constrained")[1]
+        raise ImportError(f"plots need {name}: install tnlib's 'plots' extra") from error
+
+
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
+    return ax or require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
 
 
 def _finish(ax: Axes, x: str, y: str) -> Axes:
@@ -33,31 +43,29 @@ def _finish(ax: Axes, x: str, y: str) -> Axes:
     return ax
 
 
-def _legend(ax: Axes, lines: Sequence[Any], labels: Sequence[str]) -> None:
+def _legend(ax: Axes, lines: Sequence[Line2D], labels: Sequence[str]) -> None:
     for text in ax.legend(lines, labels, frameon=False).get_texts():
         text.set_parse_math(False)
 
 
-def _points(curve: Any) -> list[tuple[int, float]]:
+def _points(curve: Curve) -> tuple[np.ndarray, bool]:
+    """Return sorted ``(parameters, accuracy)`` rows, and whether all were measured on unseen data."""
     if isinstance(curve, RetrainResult):
-        accepted = [(it.parameters, it.retrained.accuracy) for it in curve.rounds if it.accepted]
-        curve = [(curve.parameters_before, curve.before.accuracy), *accepted]
-    points = [
-        (it.parameters, it.accuracy) if isinstance(it, PruneResult) else tuple(it) for it in curve
-    ]
+        points = [(it.parameters, it.retrained.accuracy) for it in curve.rounds if it.accepted]
+        points.append((curve.parameters_before, curve.before.accuracy))
+        is_validated = curve.is_validated
+    else:
+        curve = list(curve)
+        points = [
+            (it.parameters, it.accuracy) if isinstance(it, PruneResult) else it for it in curve
+        ]
+        is_validated = all(it.is_validated for it in curve if isinstance(it, PruneResult))
     if not points or any(accuracy is None for _, accuracy in points):
         raise ValueError("a curve needs points with an accuracy; prune with labelled data")
-    return sorted(points)
+    return np.array(sorted(map(tuple, points))), is_validated
 
 
-def _is_on_training_data(curve: Any) -> bool:
-    results = [curve] if isinstance(curve, RetrainResult) else curve
-    return any(
-        isinstance(it, PruneResult | RetrainResult) and not it.is_validated for it in results
-    )
-
-
-def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:
+def accuracy_vs_size(curves: Curve | Mapping[str, Curve], ax: Axes | None = None) -> Axes:
     """Plot accuracy against the number of parameters. Results without validation are marked.
 
     Args:
@@ -66,21 +74,19 @@ def accuracy_vs_size(curves: Any, ax: Axes = None) -> Axes:
         ax: Where to draw.
     """
     given = curves if isinstance(curves, Mapping) else {"": curves}
-    given = {name: it if isinstance(it, RetrainResult) else list(it) for name, it in given.items()}
     named = {name: _points(curve) for name, curve in given.items()}
-    seen = {name for name, curve in given.items() if _is_on_training_data(curve)}
+    seen = {name for name, (_, is_validated) in named.items() if not is_validated}
     ax = axes_or_new(ax)
-    lines = [
-        ax.plot([n for n, _ in points], [100 * a for _, a in points], marker="o")[0]
-        for points in named.values()
-    ]
+    lines = [ax.plot(it[:, 0], 100 * it[:, 1], marker="o")[0] for it, _ in named.values()]
     ax.xaxis.set_major_formatter("{x:,.0f}")
     if isinstance(curves, Mapping):
         _legend(ax, lines, [f"{name}, training" if name in seen else str(name) for name in named])
     return _finish(ax, "parameters", "training " * (len(seen) == len(named)) + "accuracy (%)")
 
 
-def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: Axes = None) -> Axes:
+def bond_sizes(
+    model: nn.Module, image_shape: Sequence[int] | None = None, ax: Axes | None = None
+) -> Axes:
     """Plot the size of each bond; with ``image_shape``, as an image of the larger bond at each pixel."""
     if image_shape is None:
         sizes, ax = sizes_of(find_bonds(model)), axes_or_new(ax)
@@ -91,9 +97,8 @@ def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: A
         raise ShapeError(
             f"an image of shape {tuple(image_shape)} needs an MPS with an input for each pixel"
         )
-    grid = np.array([max(node.size("left"), node.size("right")) for node in model.in_env]).reshape(
-        image_shape
-    )
+    sizes = [max(node.size("left"), node.size("right")) for node in model.in_env]
+    grid = np.array(sizes).reshape(image_shape)
     if getattr(model, "mode", None) == "snake":
         grid[1::2] = grid[1::2, ::-1]
     ax = axes_or_new(ax, (4.6, 3.8))
@@ -104,7 +109,7 @@ def bond_sizes(model: nn.Module, image_shape: Sequence[int] | None = None, ax: A
 
 
 def spectra(
-    source: nn.Module | PruneResult, bonds: Sequence[int] | None = None, ax: Axes = None
+    source: nn.Module | PruneResult, bonds: Sequence[int] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Plot the Schmidt values of a model, or the importances that ``prune`` found, at some bonds."""
     values = (source if isinstance(source, PruneResult) else prune(source, keep=1)).spectra
@@ -121,33 +126,31 @@ def spectra(
 
 
 def training_curves(
-    histories: History | Mapping[str, History], metric: str | None = None, ax: Axes = None
+    histories: History | Mapping[str, History],
+    metric: Literal["accuracy", "loss"] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Plot ``"accuracy"`` or ``"loss"`` by epoch: solid for validation, dashed for training."""
     named = histories if isinstance(histories, Mapping) else {"": histories}
-    metric = metric or (
-        "accuracy" if all(history.accuracy for history in named.values()) else "loss"
-    )
+    metric = metric or ("accuracy" if all(it.accuracy for it in named.values()) else "loss")
     if metric not in ("accuracy", "loss"):
         raise ValueError(f"metric must be 'accuracy' or 'loss', got {metric!r}")
     ax, lines, labels = axes_or_new(ax), [], []
+    unit = 100 if metric == "accuracy" else 1
     for number, (name, history) in enumerate(named.items()):
-        for split, prefix, style in (("training", "", "--"), ("validation", "val_", "-")):
-            values = np.array(getattr(history, prefix + metric)) * (
-                100 if metric == "accuracy" else 1
-            )
-            if len(values):
-                lines += ax.plot(
-                    np.arange(1, len(values) + 1), values, style, color=f"C{number}", marker="."
-                )
+        for split, prefix, style in (("training", "", ".--"), ("validation", "val_", ".-")):
+            if values := [unit * value for value in getattr(history, prefix + metric)]:
+                lines += ax.plot(range(1, len(values) + 1), values, style, color=f"C{number}")
                 labels.append(f"{name}, {split}" if name else split)
     _legend(ax, lines, labels)
     ax.locator_params(axis="x", integer=True)
     return _finish(ax, "epoch", "accuracy (%)" if metric == "accuracy" else "loss")
 
 
-def images(x: Tensor, image_shape: Sequence[int], columns: int = 12, ax: Axes = None) -> Axes:
-    """Show a batch of grey images in [0, 1], flat or not, as a grid."""
+def images(
+    x: Tensor, image_shape: Sequence[int], columns: int = 12, ax: Axes | None = None
+) -> Axes:
+    """Show grey images in [0, 1], ``(batch, pixel)`` or ``(batch, height, width)``, as a grid."""
     tiles = x.detach().cpu().float().reshape(len(x), *image_shape).numpy()
     rows = -(-len(tiles) // columns)
     tiles = np.pad(tiles, ((0, rows * columns - len(tiles)), (1, 1), (1, 1)))

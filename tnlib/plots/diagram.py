@@ -1,69 +1,76 @@
 """Diagrams of networks."""
 
+from __future__ import annotations
+
 import re
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 
 from tnlib.graph import Node, TensorNetwork
-from tnlib.plots.charts import Axes, axes_or_new
+from tnlib.plots.charts import axes_or_new, require
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from networkx import Graph
+
+_Vertex = Node | tuple[int, str]  # The latter is the place and the text of a gap in a long run.
 _MOST_NODES = 600
 _MOST_LABELLED = 30
 _LONGEST_RUN = 5
 _COLOURS = {"parameter": "#7fb3e6", "fixed": "#d5d5d5", "data": "#f6c177"}
-_TEXT = {"ha": "center", "va": "center", "parse_math": False}
+_TEXT: dict[str, Any] = {
+    "fontsize": 8,
+    "zorder": 4,
+    "ha": "center",
+    "va": "center",
+    "parse_math": False,
+}
+_INK = "#444444"
 
 
 def _stubs(node: Node) -> list[tuple[int, bool]]:
     """Return the size of each open edge, and whether data is attached to it."""
-    ends = [
-        (edge, node.neighbours(axis)) for axis, edge in enumerate(node.edges) if not edge.is_batch()
-    ]
-    return [
-        (edge.size(), other is not None) for edge, other in ends if other is None or other.is_data()
-    ]
+    ends = [(edge, node.neighbours(i)) for i, edge in enumerate(node.edges) if not edge.is_batch()]
+    return [(edge.size(), to is not None) for edge, to in ends if to is None or to.is_data()]
 
 
-def _graph(network: TensorNetwork) -> nx.Graph:
-    graph = nx.Graph()
-    graph.add_nodes_from(network.leaf_nodes.values())
+def _graph(network: TensorNetwork) -> Graph:
+    graph = require("networkx").empty_graph(network.leaf_nodes.values())
     for node in list(graph):
         for axis, edge in enumerate(node.edges):
             other = node.neighbours(axis)
             if other in graph and node.is_node1(axis):
                 known = graph.get_edge_data(node, other, {}).get("label")
-                graph.add_edge(
-                    node, other, label=f"{known}, {edge.size()}" if known else str(edge.size())
-                )
+                label = f"{known}, {edge.size()}" if known else str(edge.size())
+                graph.add_edge(node, other, label=label)
     return graph
 
 
-def _in_a_row(graph: nx.Graph) -> list[Any] | None:
+def _in_a_row(graph: Graph) -> list[_Vertex] | None:
     """Return a chain's nodes in order. The middle of each long run of like nodes becomes a text."""
+    nx = require("networkx")
     degrees = {node: len(set(graph[node]) - {node}) for node in graph}
     if max(degrees.values()) > 2 or not nx.is_connected(graph):
         return None
     order = list(nx.dfs_preorder_nodes(graph, min(degrees, key=degrees.__getitem__)))
-    row: list[Any] = []
+    row: list[_Vertex] = []
     for _, members in groupby(order, lambda node: (node.rank, _stubs(node))):
         run = list(members)
         if len(run) > _LONGEST_RUN:
             gap = (len(row), f"{len(run) - 3} more")
-            graph.add_edges_from(
-                [(run[1], gap, graph[run[1]][run[2]]), (gap, run[-1], graph[run[-2]][run[-1]])]
-            )
+            graph.add_edge(run[1], gap, **graph[run[1]][run[2]])
+            graph.add_edge(gap, run[-1], **graph[run[-2]][run[-1]])
             graph.remove_nodes_from(run[2:-1])
             run[2:-1] = [gap]
         row += run
     return row
 
 
-def _positions(graph: nx.Graph) -> dict[Any, np.ndarray]:
+def _positions(graph: Graph) -> dict[_Vertex, np.ndarray]:
     """Lay out the connected parts side by side, with neighbours about 1 apart."""
-    positions, start = {}, 0.0
+    nx, positions, start = require("networkx"), {}, 0.0
     for members in list(nx.connected_components(graph)):
         part = nx.Graph(graph.subgraph(members).edges(data=True))
         part = nx.compose(nx.empty_graph([node for node in graph if node in members]), part)
@@ -88,15 +95,9 @@ def _free_directions(point: np.ndarray, others: list[np.ndarray], count: int) ->
     """Return directions away from a node's bonds, preferring straight down."""
     angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     options = np.stack([np.sin(angles), -np.cos(angles)], 1)
-    taken = [
-        (other - point) / np.linalg.norm(other - point)
-        for other in others
-        if (other != point).any()
-    ]
+    taken = [(it - point) / np.linalg.norm(it - point) for it in others if (it != point).any()]
     for _ in range(count):
-        crowding = np.max([options @ direction for direction in taken] or [np.zeros(24)], 0).clip(
-            0.01
-        )
+        crowding = np.max([np.full(24, 0.01), *(options @ direction for direction in taken)], 0)
         taken.append(options[crowding.round(3).argmin()])
     return taken[len(taken) - count :]
 
@@ -104,11 +105,11 @@ def _free_directions(point: np.ndarray, others: list[np.ndarray], count: int) ->
 def _draw_bond(ax: Axes, a: np.ndarray, b: np.ndarray, is_straight: bool) -> np.ndarray:
     """Draw a bond, and return its middle. One that closes a ring goes over the top."""
     path = [a, b] if is_straight else [a, a + np.array([-0.4, 0.6]), b + np.array([0.4, 0.6]), b]
-    ax.plot(*np.array(path).T, color="#444444", linewidth=1.2, zorder=1)
+    ax.plot(*np.array(path).T, color=_INK, linewidth=1.2, zorder=1)
     return np.mean(path[len(path) // 2 - 1 : len(path) // 2 + 1], 0)
 
 
-def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
+def draw(network: TensorNetwork | Node, ax: Axes | None = None) -> Axes:
     """Draw a network, or that of a node. Long runs of like nodes are abbreviated.
 
     Parameters are blue, fixed tensors grey, and inputs orange. Edges show their sizes.
@@ -126,7 +127,11 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
 
     def write(point: np.ndarray, text: str, **style: Any) -> None:
         if labelled:
-            ax.text(*point, text, fontsize=8, zorder=4, **_TEXT, **style)
+            ax.text(point[0], point[1], text, **_TEXT, **style)
+
+    def mark(point: np.ndarray, area: float, kind: str, marker: str) -> None:
+        area, colour = area * inches**2, _COLOURS[kind]
+        ax.scatter(point[0], point[1], area, colour, marker=marker, edgecolors=_INK, zorder=3)
 
     is_row = all(point[1] == 0 for point in at.values())
     backed = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
@@ -136,25 +141,16 @@ def draw(network: TensorNetwork | Node, ax: Axes = None) -> Axes:
         write(_draw_bond(ax, left, right, is_straight), label, bbox=backed)
     for node, point in at.items():
         if not isinstance(node, Node):
-            ax.text(*point, f"⋯\n{node[1]}", fontsize=8, zorder=4, bbox=backed, **_TEXT)
+            ax.text(point[0], point[1], f"⋯\n{node[1]}", bbox=backed, **_TEXT)
             continue
         stubs = _stubs(node)
-        for (size, has_data), way in zip(
-            stubs, _free_directions(point, [at[n] for n in graph[node]], len(stubs)), strict=True
-        ):
-            _draw_bond(ax, point, point + 0.5 * way, True)
-            write(point + 0.34 * way + 0.16 * np.array([-way[1], way[0]]), str(size))
+        directions = _free_directions(point, [at[other] for other in graph[node]], len(stubs))
+        for (size, has_data), direction in zip(stubs, directions, strict=True):
+            _draw_bond(ax, point, point + 0.5 * direction, True)
+            write(point + 0.34 * direction + 0.16 * direction[::-1] * [-1, 1], str(size))
             if has_data:
-                ax.scatter(
-                    *(point + 0.55 * way),
-                    130 * inches**2,
-                    _COLOURS["data"],
-                    marker="s",
-                    edgecolors="#444444",
-                    zorder=2,
-                )
-        colour = _COLOURS["parameter" if node.is_parameter() else "fixed"]
-        ax.scatter(*point, 750 * inches**2, colour, edgecolors="#444444", zorder=3)
+                mark(point + 0.55 * direction, 130, "data", "s")
+        mark(point, 750, "parameter" if node.is_parameter() else "fixed", "o")
         write(point, _short(node.name))
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set_axis_off()
