@@ -1,4 +1,7 @@
-"""Dense and hybrid models for 28 x 28 images, to compare with. All train through ``fit``."""
+"""Dense and hybrid models for 28 x 28 images, to compare with. All train through ``fit``.
+
+Each takes images as ``(batch, 784)`` or ``(batch, 1, 28, 28)``, and returns ``(batch, n_classes)``.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,11 +22,8 @@ def mlp(
         raise ValueError(f"dims must hold at least the numbers of inputs and outputs, got {dims}")
     layers: list[nn.Module] = [nn.Flatten()]
     for m, n in pairwise(dims[:-1]):
-        layers += [
-            nn.Linear(m, n, bias=bias),
-            nn.ReLU(),
-            *([nn.Dropout(dropout)] if dropout else []),
-        ]
+        layers += [nn.Linear(m, n, bias=bias), nn.ReLU()]
+        layers += [nn.Dropout(dropout)] if dropout else []
     return nn.Sequential(*layers, nn.Linear(dims[-2], dims[-1], bias=bias))
 
 
@@ -32,11 +32,8 @@ def cnn(n_classes: int = 10) -> nn.Sequential:
     return nn.Sequential(
         nn.Flatten(),
         nn.Unflatten(1, (1, 28, 28)),
-        *[
-            part
-            for m, n in ((1, 10), (10, 20))
-            for part in (nn.Conv2d(m, n, 5), nn.MaxPool2d(2), nn.ReLU())
-        ],
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(10, 20, 5), nn.MaxPool2d(2), nn.ReLU()),
         nn.Flatten(),
         nn.Linear(320, 50),
         nn.ReLU(),
@@ -59,9 +56,8 @@ def _orthogonalized(matrix: Tensor) -> Tensor:
     x = matrix / matrix.norm().clamp(min=1e-12)
     for _ in range(5):
         gram = x @ x.T
-        x = torch.addmm(
-            x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.addmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -75,6 +71,7 @@ class DualizedSGD(torch.optim.SGD):
         super().__init__(parameters, lr)
 
     def step(self, closure: Any = None) -> Any:
+        """Update the weights, which must all be matrices."""
         loss = None if closure is None else closure()
         weights = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         for weight in weights:
@@ -85,7 +82,7 @@ class DualizedSGD(torch.optim.SGD):
 
 
 def square_error(output: Tensor, labels: Tensor) -> Tensor:
-    """Return the mean squared distance of the outputs from one-hot labels."""
+    """Return the mean squared distance of outputs ``(batch, class)`` from the one-hot labels."""
     return nn.functional.mse_loss(output, nn.functional.one_hot(labels, output.shape[1]).to(output))
 
 

@@ -7,7 +7,7 @@ Alpaydin and Kaynak's, as shipped with scikit-learn.
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 
 
 class Split(NamedTuple):
-    """Flat float32 images in [0, 1], and int64 labels."""
+    """Float32 images in [0, 1] as ``(sample, pixel)``, and int64 labels as ``(sample,)``."""
 
     x: Tensor
     y: Tensor
@@ -53,32 +53,27 @@ def load(name: str, root: str | PathLike[str] = "data") -> Data:
         raise ValueError(f"the data set must be one of {NAMES}, got {name!r}")
     if name == "digits":
         return _digits()
-    parts = [_torchvision(name, Path(root).expanduser(), train) for train in (True, False)]
-    train, test = [Split(part.data.flatten(1).float().div_(255), part.targets) for part in parts]
-    classes = tuple(label.split(" - ")[0] for label in parts[0].classes)
-    return Data(name, train, test, (28, 28), classes)
+    import torchvision.datasets  # Slow to import, like scikit-learn below.
 
-
-def _digits() -> Data:
-    from sklearn.datasets import load_digits  # Slow to import, like torchvision below.
-
-    images, labels = load_digits(return_X_y=True)
-    x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels, dtype=torch.int64)
-    held = torch.arange(len(x)) % 5 == 0
-    return Data(
-        "digits", Split(x[~held], y[~held]), Split(x[held], y[held]), (8, 8), tuple("0123456789")
-    )
-
-
-def _torchvision(name: str, root: Path, train: bool) -> Any:
-    import torchvision.datasets
-
-    kind = getattr(torchvision.datasets, _TORCHVISION[name])
+    kind, root = getattr(torchvision.datasets, _TORCHVISION[name]), Path(root).expanduser()
     try:
-        return kind(root, train=train, download=True)
+        parts = [kind(root, train=train, download=True) for train in (True, False)]
     except (RuntimeError, OSError, AssertionError, ValueError) as error:
         files = ", ".join(Path(file).stem for file, _ in kind.resources)
         raise OSError(
             f"could not download or read {name}. Put these files, unpacked, into "
             f"{root / kind.__name__ / 'raw'}: {files}. Their .gz archives are at {kind.mirrors[-1]}"
         ) from error
+    train, test = [Split(part.data.flatten(1).float().div_(255), part.targets) for part in parts]
+    classes = tuple(label.split(" - ")[0] for label in parts[0].classes)
+    return Data(name, train, test, (28, 28), classes)
+
+
+def _digits() -> Data:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels, dtype=torch.int64)
+    held = torch.arange(len(x)) % 5 == 0
+    train, test = Split(x[~held], y[~held]), Split(x[held], y[held])
+    return Data("digits", train, test, (8, 8), tuple("0123456789"))

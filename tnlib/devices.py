@@ -1,22 +1,19 @@
 """Choosing devices."""
 
+from contextlib import suppress
+
 import torch
 
 DeviceLike = torch.device | str | None
 
 
-def _works(device: str) -> bool:
-    try:
-        return bool(torch.ones(64, device=device).sum() == 64)
-    except RuntimeError:
-        return False
-
-
 def best_device() -> torch.device:
     """Return cuda, else Apple's mps, else cpu. A device must pass a trial allocation."""
-    if torch.cuda.is_available() and _works("cuda"):
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() and _works("mps") else "cpu")
+    for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
+        with suppress(RuntimeError):
+            if backend.is_available() and torch.ones(64, device=name).sum() == 64:
+                return torch.device(name)
+    return torch.device("cpu")
 
 
 def usable(device: torch.device | str) -> torch.device:

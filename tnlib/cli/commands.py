@@ -1,18 +1,18 @@
-"""What each command does."""
+"""What each command does. Their docstrings are their help."""
 
 import sys
 import time
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 import tnlib as tn
 from tnlib.checkpoint import files
-from tnlib.cli.inputs import Splits, read_data, task_and_outputs
+from tnlib.cli.inputs import Array, Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
+from tnlib.provenance import TaskName
 from tnlib.pruning.floors import SeenDataError
 from tnlib.training import Evaluation
 from tnlib.training.data import as_source
@@ -28,7 +28,7 @@ EMBEDDINGS = {
 }
 
 
-def _device(args: Namespace) -> Any:
+def _device(args: Namespace) -> torch.device | str:
     return args.device or tn.best_device()
 
 
@@ -42,16 +42,11 @@ def _check_output(args: Namespace) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _new_model(args: Namespace, x: Any, n_outputs: int) -> nn.Module:
-    if args.model == "mps":
-        embedding = EMBEDDINGS[args.embedding](args.dim)
-        return tn.models.MPSLayer(
-            x.shape[1] + 1, None, n_outputs, args.bond_dim, embedding=embedding
-        )
-    return tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank)
+def _mps(x: Array, n_outputs: int, bond_dim: int, embedding: nn.Module) -> tn.models.MPSLayer:
+    return tn.models.MPSLayer(x.shape[1] + 1, None, n_outputs, bond_dim, embedding=embedding)
 
 
-def _measured(model: nn.Module, splits: Splits, task: Any) -> tuple[str, Evaluation]:
+def _measured(model: nn.Module, splits: Splits, task: TaskName | None) -> tuple[str, Evaluation]:
     """Evaluate on the test split, or else on all data. Also returns what kind of data that is."""
     source = as_source(splits.test or splits.train, model)
     kind = "training " if was_seen(model, source) else "test " if splits.test else ""
@@ -68,34 +63,33 @@ def _finish(model: nn.Module, splits: Splits, args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
+    """Train a new model."""
     current_world().from_main(lambda: _check_output(args))
     splits = read_data(args.data, args.root)
     x, y = splits.train
     task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(args.seed)
-    model = _new_model(args, x, n_outputs)
+    if args.model == "mps":
+        model: nn.Module = _mps(x, n_outputs, args.bond_dim, EMBEDDINGS[args.embedding](args.dim))
+    else:
+        model = tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank)
     if splits.test:  # Fails now, and not after training.
         infer_task(model, as_source(splits.test, model), None, task)
-    options = {
-        "task": task,
-        "epochs": args.epochs,
-        "batch_size": args.batch_size,
-        "lr": args.lr,
-        "validation": splits.validation if args.validation is None else args.validation,
-        "progress": not args.quiet,
-    }
-    tn.fit(model, (x, y), device=_device(args), **options)
+    options = {name: getattr(args, name) for name in ("epochs", "batch_size", "lr")}
+    options["validation"] = splits.validation if args.validation is None else args.validation
+    tn.fit(model, (x, y), task=task, device=_device(args), progress=not args.quiet, **options)
     _finish(model, splits, args)
 
 
 def prune(args: Namespace) -> None:
+    """Make a model smaller."""
     world = current_world()
     world.from_main(lambda: _check_output(args))
     model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
     options = {name: getattr(args, name) for name in ("max_params", "keep", "max_drop", "task")}
     if args.retrain:
         options.update(epochs=args.epochs, progress=not args.quiet)
-    run: Any = tn.prune_and_retrain if args.retrain else tn.prune
+    run = tn.prune_and_retrain if args.retrain else tn.prune
     torch.manual_seed(args.seed)
     try:
         result = run(model, splits.train, validation=splits.validation, **options)
@@ -110,6 +104,7 @@ def prune(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
+    """Measure a model, on the test split if there is one."""
     model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
     kind, result = _measured(model, splits, args.task)
     accuracy = "" if result.accuracy is None else f"{result.headline}, "
@@ -117,43 +112,37 @@ def evaluate(args: Namespace) -> None:
 
 
 def info(args: Namespace) -> None:
+    """Describe a model file."""
     header, tensors = files.read(args.file)
     kind = "checkpoint of fit" if "training" in header else "model"
-    print(
-        f"{args.file}: {kind}, format {header.get('format', 1)}, "
-        f"{Path(args.file).expanduser().stat().st_size:,} bytes"
-    )
+    n_bytes = Path(args.file).expanduser().stat().st_size
+    print(f"{args.file}: {kind}, format {header.get('format', 1)}, {n_bytes:,} bytes")
     if header.get("architecture") is None:
-        print(
-            f"{header.get('class')}: {len(tensors)} tensors and no architecture; load it with into="
-        )
-        return
-    model = tn.load(args.file)
-    print(f"{model}\n{n_parameters(model):,} parameters")
+        name = header.get("class")
+        print(f"{name}: {len(tensors)} tensors and no architecture; load it with into=")
+    else:
+        model = tn.load(args.file)
+        print(f"{model}\n{n_parameters(model):,} parameters")
 
 
 def demo(args: Namespace) -> None:
-    splits = read_data(args.data, args.root)
+    """Train, prune and retrain an MPS."""
+    splits, device = read_data(args.data, args.root), _device(args)
     x, y = splits.train
     task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(0)
-    embedding, progress = tn.embeddings.Poly(degree=2), sys.stderr.isatty()
-    model: Any = tn.models.MPSLayer(x.shape[1] + 1, None, n_outputs, 10, embedding=embedding).to(
-        _device(args)
-    )
-    print(
-        f"{args.data}: {len(x):,} training samples, on {_device(args)}. The first run compiles a "
-        "kernel.",
-        flush=True,
-    )
-    model.trace(torch.zeros(128, x.shape[1], device=_device(args)))
+    start = _mps(x, n_outputs, 10, tn.embeddings.Poly(degree=2)).to(device)
+    text = f"{args.data}: {len(x):,} training samples, on {device}."
+    print(text, "The first run compiles a kernel.", flush=True)
+    start.trace(torch.zeros(128, x.shape[1], device=device))
+    model: nn.Module = start
     for stage in ("train", "prune", "retrain"):
         started = time.perf_counter()
         if stage == "prune":
             model = tn.prune(model, splits.train, keep=1 / 3).model
         else:
             epochs = 10 if stage == "train" else 5
-            tn.fit(model, splits.train, task=task, epochs=epochs, progress=progress)
+            tn.fit(model, splits.train, task=task, epochs=epochs, progress=sys.stderr.isatty())
         seconds = time.perf_counter() - started
         kind, result = _measured(model, splits, task)
         metric, figure = result.headline.split()

@@ -3,15 +3,18 @@
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tnlib import datasets
+from tnlib.provenance import TaskName
 from tnlib.sizes import readable_bytes
-from tnlib.training.tasks import TaskName
 
-MOST_BYTES = 16 * 10**9
+Array = np.ndarray | Tensor
+Pair = tuple[Array, Array]
+_MOST_BYTES = 16 * 10**9
 _FEW_CLASSES, _MANY_CLASSES, _MOST_CLASSES = 10, 100, 10_000
 _RAREST_CLASS = 5  # Samples.
 _PAIRS = {
@@ -23,9 +26,9 @@ _PAIRS = {
 
 
 class Splits(NamedTuple):
-    train: tuple[Any, Any]
-    test: tuple[Any, Any] | None
-    validation: tuple[Any, Any] | None = None
+    train: Pair
+    test: Pair | None
+    validation: Pair | None = None
 
 
 def read_data(name: str, root: str) -> Splits:
@@ -35,18 +38,14 @@ def read_data(name: str, root: str) -> Splits:
         return Splits(data.train, data.test)
     path = Path(name).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(
-            f"--data must be one of {', '.join(datasets.NAMES)} or an .npz file; there is no file "
-            f"{name}"
-        )
+        choices = f"{', '.join(datasets.NAMES)} or an .npz file"
+        raise FileNotFoundError(f"--data must be one of {choices}; there is no file {name}")
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        if size > MOST_BYTES:
-            raise ValueError(
-                f"it unpacks to {readable_bytes(size)}, and the limit is "
-                f"{readable_bytes(MOST_BYTES)}"
-            )
+        if size > _MOST_BYTES:
+            limit = readable_bytes(_MOST_BYTES)
+            raise ValueError(f"it unpacks to {readable_bytes(size)}, and the limit is {limit}")
         with np.load(path) as arrays:
             keys = {key.lower(): key for key in arrays}
             known = {n: arrays[keys[n]] for names in _PAIRS.values() for n in names if n in keys}
@@ -69,7 +68,7 @@ def read_data(name: str, root: str) -> Splits:
     return Splits(train, pairs["test"], pairs["validation"])
 
 
-def _pair(file: str, arrays: dict[str, Any], x_name: str, y_name: str) -> tuple[Any, Any] | None:
+def _pair(file: str, arrays: dict[str, np.ndarray], x_name: str, y_name: str) -> Pair | None:
     """Return flat inputs and their targets, or None if the file has neither."""
     if x_name not in arrays and y_name not in arrays:
         return None
@@ -89,7 +88,7 @@ def _pair(file: str, arrays: dict[str, Any], x_name: str, y_name: str) -> tuple[
     return x.reshape(len(x), -1), y
 
 
-def task_and_outputs(y: Any, task: TaskName | None) -> tuple[TaskName | None, int]:
+def task_and_outputs(y: Array, task: TaskName | None) -> tuple[TaskName | None, int]:
     """Return the task of a new model, and its number of outputs. ``fit`` settles a task of None.
 
     Whole numbers may be classes or amounts. Without a flag, they must look like numbered classes.
