@@ -20,8 +20,7 @@ from tnlib.pruning.one_shot import budget_of, prune
 from tnlib.sizes import positive
 from tnlib.training.data import as_source
 from tnlib.training.distributed import current_world
-from tnlib.training.evaluation import Evaluation
-from tnlib.training.history import History
+from tnlib.training.evaluation import Evaluation, History
 from tnlib.training.tasks import Loss, TaskName, infer_task
 from tnlib.training.trainer import fit
 

@@ -2,9 +2,8 @@
 
 from tnlib.training.augment import RandomWarp
 from tnlib.training.dmrg import fit_sweeps
-from tnlib.training.evaluation import Evaluation, evaluate
+from tnlib.training.evaluation import Evaluation, History, evaluate
 from tnlib.training.hints import TrainingHints
-from tnlib.training.history import History
 from tnlib.training.trainer import fit
 
 __all__ = ["Evaluation", "History", "RandomWarp", "TrainingHints", "evaluate", "fit", "fit_sweeps"]

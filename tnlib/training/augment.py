@@ -26,6 +26,7 @@ class RandomWarp:
     flip: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Warp ``(batch, *channels, height, width)`` or flat images, and keep their shape."""
         if math.prod(x.shape[1:]) % math.prod(self.image_shape):
             raise ShapeError(f"expected images of shape {self.image_shape}, got {tuple(x.shape)}")
         images = x.reshape(len(x), -1, *self.image_shape)

@@ -72,10 +72,7 @@ class Converter:
         if self.n_arguments > 1 and len(data) == self.n_arguments + 1:
             return data[:-1], data[-1]
         if len(data) not in (1, 2):
-            raise TypeError(
-                f"expected (x, y), ([x1, x2], y), or x alone as a tensor or array, got {len(data)} "
-                "items"
-            )
+            raise TypeError(f"expected (x, y), ([x1, x2], y) or an array, got {len(data)} items")
         return data[0], data[1] if len(data) == 2 else None
 
     def _targets(self, y: Tensor) -> Tensor:
@@ -96,9 +93,7 @@ class Converter:
         low, high = _check_finite(x, "x")
         if self.takes_only_codes:
             if x.is_complex() or x.frac().any():
-                raise ValueError(
-                    "expected integers as x; binarize grey images first, as in x > 0.5"
-                )
+                raise ValueError("expected integers as x; binarize grey images, as in x > 0.5")
             return self._codes(x)
         if self.domain and (low < self.domain[0] - 1e-6 or high > self.domain[1] + 1e-6):
             raise ValueError(

@@ -1,11 +1,13 @@
 """Yields batches from tensors, data sets and loaders."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import torch
 import torch.utils.data as torch_data
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
@@ -14,8 +16,8 @@ from tnlib.training.batches import Batch, joined, length, moved, parts, row_shap
 from tnlib.training.conversion import Converter
 from tnlib.training.rng import Generator, generators_of, preserved
 
-DataLike = Any  # (x, y) or x as tensors or arrays, a Dataset, a DataLoader, or a Source.
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
+_PLAIN_SAMPLERS = (torch_data.RandomSampler, torch_data.SequentialSampler)
 _BATCH_SIZE = 128  # Of a stream or a data set, where nothing else gives one.
 
 
@@ -182,18 +184,18 @@ class Loader(Source):
     def sample(self, count: int) -> Batch:
         """Return the first samples. Of batches padded to several lengths, the commonest stay."""
         by_shape: dict[object, list[Batch]] = {}
+        n_rows: Counter[object] = Counter()
         for batch in self.peek():
             by_shape.setdefault(row_shapes(batch), []).append(batch)
-            if sum(map(_n_rows, by_shape.values())) >= count:
+            n_rows[row_shapes(batch)] += length(batch[0])
+            if n_rows.total() >= count:
                 break
-        commonest = joined(max(by_shape.values(), key=_n_rows))
+        commonest = joined(by_shape[n_rows.most_common(1)[0][0]])
         return moved(select(commonest, slice(count)), self.convert.device)
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader
-        is_plain = isinstance(
-            loader.sampler, torch_data.RandomSampler | torch_data.SequentialSampler
-        )
+        is_plain = isinstance(loader.sampler, _PLAIN_SAMPLERS)
         is_distributed = any(isinstance(it, DistributedSampler) for it in self.samplers)
         if not is_plain or is_distributed or loader.batch_sampler is None:
             raise ValueError("cannot hold out part of this DataLoader; give validation data")
@@ -201,32 +203,29 @@ class Loader(Source):
 
 
 class Stream(Loader):
-    """The loader of an ``IterableDataset`` of single samples, which are batched as they come."""
+    """The loader of an ``IterableDataset`` of single samples, whose lone last one joins a batch."""
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
         held: list[Batch] = []
         for batch in super()._read(batch_size, seed):
-            if held and (
-                length(batch[0]) > 1 or self.loader.batch_size == 1
-            ):  # As in _batch_sizes.
+            if held and (length(batch[0]) > 1 or self.loader.batch_size == 1):
                 yield held.pop()
             held.append(batch)
         if held:
             yield joined(held)
 
 
-def _n_rows(batches: Sequence[Batch]) -> int:
-    return sum(length(x) for x, _ in batches)
+DataLike = Sequence[object] | ArrayLike | Dataset | DataLoader | Source  # (x, y), or x alone.
 
 
-def as_source(data: DataLike, model: nn.Module, batch_size: int | None = None) -> Source:
+def as_source(data: object, model: nn.Module, batch_size: int | None = None) -> Source:
     """Wrap data for a model. Only a stream needs its ``batch_size`` now."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     return data if isinstance(data, Source) else _wrapped(data, Converter(model), batch_size)
 
 
-def _wrapped(data: DataLike, convert: Converter, batch_size: int | None) -> Source:
+def _wrapped(data: object, convert: Converter, batch_size: int | None) -> Source:
     batch_size = _BATCH_SIZE if batch_size is None else positive("batch_size", batch_size)
     data = data.tensors if type(data) is torch_data.TensorDataset else data
     if isinstance(data, IterableDataset):

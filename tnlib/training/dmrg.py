@@ -27,8 +27,7 @@ from tnlib.sizes import positive
 from tnlib.training.batches import Inputs
 from tnlib.training.data import DataLike, as_source, hold_out
 from tnlib.training.distributed import ALONE
-from tnlib.training.evaluation import likely_cause, measure
-from tnlib.training.history import History
+from tnlib.training.evaluation import History, likely_cause, measure
 from tnlib.training.leakage import record, sketch_of, warn_if_seen
 from tnlib.training.tasks import Loss, TaskName, infer_task
 
@@ -41,20 +40,12 @@ _HOPELESS = 1e3  # A start whose loss is this many times that of outputs near 1 
 
 def _check(model: MPS) -> None:
     is_plain = isinstance(model, MPS) and not isinstance(model, BornMachine | Convolutional)
-    if not is_plain or model.boundary != "obc" or len(model.out_features) > 1 or model.n_inputs < 2:
-        raise ValueError(
-            "sweeps need an MPSLayer or MPS with open ends, two or more inputs, and at most one "
-            "output"
-        )
-    if (
-        model.in_features != sorted(model.in_features)
-        or model.renormalize
-        or model.n_batches != 1
-        or model.dtype.is_complex
-    ):
-        raise ValueError(
-            "sweeps need a real model with inputs in order, one batch axis, and no renormalize"
-        )
+    if not is_plain or model.boundary != "obc" or model.dtype.is_complex or model.renormalize:
+        raise ValueError("sweeps need a real MPSLayer or MPS with open ends and no renormalize")
+    if model.n_inputs < 2 or model.in_features != sorted(model.in_features):
+        raise ValueError("sweeps need two or more inputs, in the order of their sites")
+    if len(model.out_features) > 1 or model.n_batches != 1:
+        raise ValueError("sweeps need at most one output, and one batch axis")
 
 
 def fit_sweeps(
@@ -150,9 +141,8 @@ class Sweeper:
         self.has_output, self.is_turned = bool(model.out_features), model.out_features == [0]
         self.diagnose = partial(likely_cause, model, x)
         embedded = model.embed(x)
-        features = (
-            embedded if isinstance(embedded, list) else [*embedded.transpose(0, 1).contiguous()]
-        )
+        features = embedded if isinstance(embedded, list) else embedded.transpose(0, 1)
+        features = [feature.contiguous() for feature in features]
         cores, logs, _ = conditioned(model.flat_cores())  # Their scales need not fit the dtype.
         cores = [core.to(features[0].dtype).to(features[0].device) for core in cores]
         # The output joins the site before it; or, if it is first, the one after.
@@ -252,9 +242,8 @@ def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
 def _outputs(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
     """``(n, l)``, ``(l, c, r)`` and ``(n, r)`` give ``(n, c)``."""
     matrix, parts = block.flatten(1), zip(left.split(_CHUNK), right.split(_CHUNK), strict=True)
-    return torch.cat(
-        [(a @ matrix).unflatten(1, block.shape[1:]).mul_(b.unsqueeze(1)).sum(2) for a, b in parts]
-    )
+    terms = ((a @ matrix).unflatten(1, block.shape[1:]).mul_(b.unsqueeze(1)) for a, b in parts)
+    return torch.cat([term.sum(2) for term in terms])
 
 
 def _pull_back(left: Tensor, grad: Tensor, right: Tensor) -> Tensor:
@@ -272,9 +261,8 @@ def _step_length(loss: _Objective, outputs: Tensor, change: Tensor) -> float:
         (slope,) = torch.autograd.grad(start, length, create_graph=True)
         curvature = float(torch.autograd.grad(slope, length)[0]) if slope.requires_grad else 0.0
     step = -float(slope) / curvature if curvature > 0 else 1.0
-    return next(
-        (step / 2**i for i in range(12) if loss(outputs + step / 2**i * change) < start), 0.0
-    )
+    halved = (step / 2**i for i in range(12))
+    return next((step for step in halved if loss(outputs + step * change) < start), 0.0)
 
 
 def _minimize(left: Tensor, block: Tensor, right: Tensor, loss: _Objective, n_steps: int) -> Tensor:

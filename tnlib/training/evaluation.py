@@ -1,14 +1,14 @@
-"""Measures a model on data."""
+"""Measures a model on data, and keeps the figures of a run."""
 
 import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from tnlib.devices import DeviceLike, usable
@@ -16,7 +16,7 @@ from tnlib.errors import TrainingError
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.modules import device_of, in_mode
 from tnlib.sizes import positive
-from tnlib.training.batches import Batch, Inputs, call, joined, length, parts, row_shapes
+from tnlib.training.batches import Batch, Inputs, call, joined, length, moved, parts, row_shapes
 from tnlib.training.data import DataLike, Source, as_source
 from tnlib.training.distributed import ALONE, Share, World, shares
 from tnlib.training.tasks import Loss, Task, TaskName, infer_task
@@ -53,6 +53,55 @@ class Evaluation:
         return self.accuracy or 0.0, -self.loss
 
 
+@dataclass(repr=False)
+class History:
+    """One entry for each epoch. A list stays empty if its figure does not apply.
+
+    Attributes:
+        loss: The mean training loss, as measured during the epoch.
+        accuracy: The training accuracy, likewise.
+        val_loss: The loss on the validation data after the epoch.
+        val_accuracy: The accuracy on it.
+        seen_loss: Takes the place of ``val_loss`` if the model has been trained on that data.
+        seen_accuracy: Likewise for ``val_accuracy``.
+        lr: The learning rate of the first parameter group at the epoch's last step.
+        seconds: The time that the epoch took.
+        best_epoch: With validation, the index of the epoch that did best.
+        stopped_early: Whether ``patience`` ran out.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    accuracy: list[float] = field(default_factory=list)
+    val_loss: list[float] = field(default_factory=list)
+    val_accuracy: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    best_epoch: int | None = None
+    stopped_early: bool = False
+    seen_loss: list[float] = field(default_factory=list)
+    seen_accuracy: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def add(self, trained: Evaluation, validated: Evaluation | None, is_seen: bool = False) -> None:
+        """Append one epoch's results."""
+        for prefix, result in (("", trained), ("seen_" if is_seen else "val_", validated)):
+            for name in ("loss", "accuracy"):
+                if (value := getattr(result, name, None)) is not None:
+                    getattr(self, prefix + name).append(value)
+
+    def latest(self) -> str:
+        """Return the last epoch's figures as text."""
+        names = ("loss", "accuracy", "val_loss", "val_accuracy", "seen_loss", "seen_accuracy")
+        return ", ".join(
+            f"{name}={values[-1]:.4g}" for name in names if (values := getattr(self, name))
+        )
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} epochs in {sum(self.seconds):.1f} s: {self.latest()})"
+
+
 class Tally:
     """Sums losses and correct answers, without waiting for the device until the end."""
 
@@ -61,12 +110,10 @@ class Tally:
         self.batches: list[tuple[Tensor, Tensor, int, float]] = []
         self.n_ignored: Tensor | int = 0
 
-    def add(
-        self, loss: Tensor, correct: Tensor, y: Tensor | None, count: int, weight: float
-    ) -> None:
+    def add(self, loss: Tensor, right: Tensor, y: Tensor | None, count: int, weight: float) -> None:
         """Take the figures of ``count`` samples, whose mean loss has this weight in the whole."""
         if count:
-            self.batches.append((loss, correct, count, weight))
+            self.batches.append((loss, right, count, weight))
             self.n_ignored += self.task.n_ignored(y)
 
     def result(self, world: World = ALONE) -> Evaluation:
@@ -84,57 +131,49 @@ class Tally:
 def measure(
     model: nn.Module, source: Source, task: Task, world: World = ALONE, batch_size: int = BATCH_SIZE
 ) -> Evaluation:
-    """Evaluate, with the samples shared among the processes of ``world``."""
-    tally = Tally(task)
-    with torch.no_grad(), in_mode(model, False):
-        results = _outputs(model, shares(source, world, batch_size, task.check), world)
-        for output, y, count, is_part in results if task.custom is None else _joined(results):
+    """Evaluate, with the samples shared among the processes of ``world``.
+
+    A user's loss need not be a mean of its batches' losses, so its outputs are held and joined.
+    """
+    tally, size, is_cut = Tally(task), 0, False
+    held: dict[object, list[Batch]] = {}
+
+    def flush(is_part: bool) -> None:
+        for x, y in map(joined, held.values()):
+            (output,), count = parts(x), length(x)
             loss, weight = _as_part(task, output, y) if is_part else (task.loss(output, y), count)
             tally.add(loss, task.n_correct(output, y), y, count, weight)
+        held.clear()
+
+    with torch.no_grad(), in_mode(model, False):
+        for output, y, count in _outputs(
+            model, shares(source, world, batch_size, task.check), world
+        ):
+            if task.custom is None or output.shape[:1] != (count,):  # A model may return its loss.
+                tally.add(task.loss(output, y), task.n_correct(output, y), y, count, count)
+                continue
+            if size > _MOST_OUTPUTS:
+                size, is_cut = 0, True
+                flush(True)
+            held.setdefault(row_shapes((output, y)), []).append((output, y))
+            size += output.numel()
+        flush(is_cut or len(held) > 1)
     return tally.result()
 
 
-class _Outputs(NamedTuple):
-    output: Tensor
-    y: Tensor | None
-    n_samples: int
-    is_part: bool = False  # Whether a user's loss gets the other outputs in other calls.
-
-
-def _outputs(model: nn.Module, own: Iterator[Share], world: World) -> Iterator[_Outputs]:
-    """Yield the outputs of every process."""
+def _outputs(
+    model: nn.Module, own: Iterator[Share], world: World
+) -> Iterator[tuple[Tensor, Tensor | None, int]]:
+    """Yield outputs with their targets, and their number of samples, from every process."""
     for x, y, count, _ in own:
         output = call(model, x)
         if world.size == 1:
-            yield _Outputs(output, y, count)
+            yield output, y, count
             continue
-        for theirs, targets, n in world.gathered(
-            (output.cpu(), y if y is None else y.cpu(), count)
-        ):
+        for batch, n in world.gathered((moved((output, y), "cpu"), count)):
             if n:
-                yield _Outputs(theirs.to(output), y if targets is None else targets.to(y), n)
-
-
-def _joined(results: Iterator[_Outputs]) -> Iterator[_Outputs]:
-    """Join the batches of each shape, as a user's loss need not be a mean of its batches' losses."""
-    held: dict[object, list[Batch]] = {}
-    size, is_cut = 0, False
-
-    def flushed() -> Iterator[_Outputs]:
-        for output, y in map(joined, held.values()):
-            yield _Outputs(parts(output)[0], y, length(output), is_cut or len(held) > 1)
-        held.clear()
-
-    for output, y, count, _ in results:
-        if output.shape[:1] != (count,):  # Such as a model that returns its own loss.
-            yield _Outputs(output, y, count)
-            continue
-        if size > _MOST_OUTPUTS:
-            size, is_cut = 0, True
-            yield from flushed()
-        held.setdefault(row_shapes((output, y)), []).append((output, y))
-        size += output.numel()
-    yield from flushed()
+                theirs, targets = moved(batch, output.device)
+                yield parts(theirs)[0], targets, n
 
 
 class _Denominator(TorchFunctionMode):
@@ -144,10 +183,7 @@ class _Denominator(TorchFunctionMode):
         self.value = default
 
     def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func in (functional.cross_entropy, functional.nll_loss)
-            and not args[1].is_floating_point()
-        ):
+        if func in (cross_entropy, nll_loss) and not args[1].is_floating_point():
             labels, weight = args[1][args[1] != kwargs["ignore_index"]].long(), kwargs["weight"]
             self.value = len(labels) if weight is None else float(weight[labels].sum())
         return func(*args, **kwargs or {})
@@ -174,13 +210,6 @@ def _as_part(task: Task, output: Tensor, y: Tensor | None) -> tuple[Tensor, floa
     return loss, weight
 
 
-def on_device(model: nn.Module, device: DeviceLike) -> nn.Module:
-    """Return the model, or a copy of it if it is on another device."""
-    if device is None or torch.empty(0, device=usable(device)).device == device_of(model):
-        return model
-    return copy.deepcopy(model).to(device)
-
-
 def evaluate(
     model: nn.Module,
     data: DataLike,
@@ -201,7 +230,8 @@ def evaluate(
         batch_size: Samples per call. A ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """
-    model = on_device(model, device)
+    if device is not None and torch.empty(0, device=usable(device)).device != device_of(model):
+        model = copy.deepcopy(model).to(device)
     source = as_source(data, model, positive("batch_size", batch_size))
     result = measure(model, source, infer_task(model, source, loss, task), ALONE, batch_size)
     if math.isnan(result.loss):

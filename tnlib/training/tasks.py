@@ -22,6 +22,7 @@ from tnlib.training.hints import hints_of
 Loss = Callable[..., Tensor]
 _OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
 _OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
+_OF_PROBABILITIES = (nn.BCELoss, functional.binary_cross_entropy)
 _OF_VALUES = (
     *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
@@ -65,29 +66,34 @@ class Task:
 
     def check(self, y: Tensor | None) -> None:
         """Raise unless a batch's targets suit the task."""
-        if problem := self.problem_with(y):
+        if y is None and self.name is not None:
+            raise ValueError("the data has no targets; pass (x, y), or a loss that needs none")
+        # Other tasks compare sizes in the loss, as they may vary by batch.
+        if y is not None and self.has_accuracy and (problem := self.problem_with_classes(y)):
             raise problem
 
-    def problem_with(self, y: Tensor | None) -> ValueError | None:
-        """Return the error that a batch's targets deserve, if any."""
-        if self.name is None:
-            return None
-        if y is None:
-            return ValueError("the data has no targets; pass (x, y), or a loss that needs none")
-        if not self.has_accuracy:  # Sizes are compared in the loss, as they may vary by batch.
-            return None
-        if y.is_complex() or y.numel() not in (len(y), len(y) * self.width):
+    def problem_with_classes(self, y: Tensor) -> ValueError | None:
+        """Return the error that a classifier's targets deserve, if any."""
+        width = self.width
+        if y.is_complex() or y.numel() not in (len(y), len(y) * width):
             return ShapeError(
-                f"to classify with {self.width} outputs, each sample needs a label or a one-hot "
-                f"row, but its targets have the shape {tuple(y.shape[1:])} and dtype {y.dtype}"
+                f"to classify with {width} outputs, each sample needs a label or a one-hot row, "
+                f"but its targets have the shape {tuple(y.shape[1:])} and dtype {y.dtype}"
             )
         if self._are_labels(y):
-            labelled = self._labelled(y)
-            return _problem_with_labels(y if labelled is None else y[labelled], self.width)
-        rows = y.reshape(len(y), self.width)
-        if ((rows == 0) | (rows == 1)).all() and (self.width == 1 or (rows.sum(1) == 1).all()):
+            y = y if (labelled := self._labelled(y)) is None else y[labelled]
+            low, high = map(float, y.aminmax()) if y.numel() else (0, 0)
+            if low >= 0 and high < width and not (y.is_floating_point() and y.frac().any()):
+                return None
+            return ValueError(
+                f"the model has {width} outputs, so labels must be integers from 0 to {width - 1}, "
+                f"but they run from {low:g} to {high:g}; number the classes with "
+                "numpy.unique(y, return_inverse=True), or change the number of outputs"
+            )
+        rows = y.reshape(len(y), width)
+        if ((rows == 0) | (rows == 1)).all() and (width == 1 or (rows.sum(1) == 1).all()):
             return None
-        needed = "0 or 1" if self.width == 1 else "labels or one-hot rows"
+        needed = "0 or 1" if width == 1 else "labels or one-hot rows"
         return ValueError(
             f"the task is classification, so targets must be {needed}, but some are not; for "
             "squared error, pass task='regression'"
@@ -159,17 +165,6 @@ def _is_transposed(y: Tensor, output: Tensor) -> bool:
     return ours != theirs and sorted(ours) == sorted(theirs)
 
 
-def _problem_with_labels(y: Tensor, n_classes: int) -> ValueError | None:
-    low, high = map(float, y.aminmax()) if y.numel() else (0, 0)
-    if low >= 0 and high < n_classes and not (y.is_floating_point() and (y != y.round()).any()):
-        return None
-    return ValueError(
-        f"the model has {n_classes} outputs, so labels must be integers from 0 to "
-        f"{n_classes - 1}, but they run from {low:g} to {high:g}; number the classes with "
-        "numpy.unique(y, return_inverse=True), or change the number of outputs"
-    )
-
-
 def infer_task(
     model: nn.Module,
     source: Source,
@@ -186,24 +181,23 @@ def infer_task(
     if name is not None and name not in get_args(TaskName):
         raise ValueError(f"task must be one of {get_args(TaskName)}, got {name!r}")
     output, y = _first_outputs(model, source)
-    task = Task(name, tuple(output.shape[1:]), loss, are_logits=_gives_logits(model, loss))
+    ends_in_sigmoid = any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
+    are_logits = not (ends_in_sigmoid or _is_among(loss, _OF_PROBABILITIES))
+    task = Task(name, tuple(output.shape[1:]), loss, are_logits=are_logits)
     suggested = hints_of(unwrapped(model)).suggested_loss
     if loss is None and name is None and suggested is not None:
         task = replace(task, custom=suggested, converts=False)
     elif y is None:
         name = name if loss else "regression"  # Which needs targets.
+    elif name is None and loss:
+        name = _with_own_loss(task, source, y, model)
     elif name is None:
-        settled = provenance_of(model).task
-        name = (
-            _with_own_loss(task, source, y, settled) if loss else settled or _shown(task, source, y)
-        )
+        name = provenance_of(model).task or _shown(task, source, y)
     if len(names := set(world.gathered(name))) > 1:  # One shard may hold only the counts 0 and 1.
         name = "regression" if "regression" in names else None
     task = replace(task, name=name)
     if task.has_accuracy and task.width > 1 and len(task.shape) > 1:
-        raise ShapeError(
-            f"to classify, a sample needs a row of outputs, got the shape {task.shape}"
-        )
+        raise ShapeError(f"to classify, a sample needs a row of outputs, not {task.shape}")
     _check(task, output, y, source if isinstance(source, Tensors) else None)
     if loss and y is not None and y.numel() == output.numel():
         task = replace(task, converts=not _needs_targets_as_given(loss, output, y))
@@ -214,11 +208,6 @@ def infer_task(
 
 def _is_among(loss: Loss | None, losses: tuple[object, ...]) -> bool:
     return any(loss is it or type(loss) is it for it in losses)
-
-
-def _gives_logits(model: nn.Module, loss: Loss | None) -> bool:
-    ends_in_sigmoid = any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
-    return not (ends_in_sigmoid or _is_among(loss, (nn.BCELoss, functional.binary_cross_entropy)))
 
 
 def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
@@ -241,7 +230,8 @@ def _are_all_classes(task: Task, source: Source) -> bool:
     """Return whether every target of a data set is a label or a one-hot row."""
     classifying = replace(task, name="classification")
     is_row = task.width == 1 or len(task.shape) == 1
-    return is_row and not any(classifying.problem_with(y) for _, y in source.peek())
+    problems = (y is None or classifying.problem_with_classes(y) for _, y in source.peek())
+    return is_row and not any(problems)
 
 
 def _shown(task: Task, source: Source, y: Tensor) -> TaskName:
@@ -254,11 +244,9 @@ def _shown(task: Task, source: Source, y: Tensor) -> TaskName:
     return "classification" if _are_all_classes(task, source) else "regression"
 
 
-def _with_own_loss(
-    task: Task, source: Source, y: Tensor, settled: TaskName | None
-) -> TaskName | None:
+def _with_own_loss(task: Task, source: Source, y: Tensor, model: nn.Module) -> TaskName | None:
     """A loss may give targets any meaning, so name a task only where it is plain."""
-    is_among = partial(_is_among, task.custom)
+    is_among, settled = partial(_is_among, task.custom), provenance_of(model).task
     is_one_each = y.numel() == len(y)
     if task.width > 1 and is_one_each and len(task.shape) == 1 and is_among(_OF_LABELS[:2]):
         return "classification"

@@ -21,9 +21,8 @@ from tnlib.training import resuming, rng
 from tnlib.training.batches import Inputs
 from tnlib.training.data import DataLike, Source, as_source, hold_out
 from tnlib.training.distributed import current_world, shares
-from tnlib.training.evaluation import Evaluation, Tally, measure
+from tnlib.training.evaluation import Evaluation, History, Tally, measure
 from tnlib.training.hints import hints_of
-from tnlib.training.history import History
 from tnlib.training.leakage import Sketcher, record, warn_if_seen
 from tnlib.training.optimization import (
     OptimizerLike,
