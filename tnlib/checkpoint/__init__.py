@@ -7,11 +7,10 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from tnlib.checkpoint import attachments, files
-from tnlib.checkpoint.architecture import Undescribable, build, describe, saved_arguments
+from tnlib.checkpoint import architecture, attachments, files
+from tnlib.checkpoint.architecture import difference, outline, saved_arguments
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
 from tnlib.checkpoint.files import Header, Json, PathLike, decode, encode
-from tnlib.checkpoint.outline import ADAPTABLE, difference, outline
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
@@ -140,9 +139,9 @@ def _header(model: nn.Module) -> Header:
     # A reader of format 1 would drop all three without a word.
     header["format"] = 2 if reasons or header["tied"] or header["reparametrized"] else 1
     try:
-        header["architecture"] = describe(model)
+        header["architecture"] = architecture.describe(model)
         _load_state(_blank(header), model_state(model.state_dict()), assign=True)
-    except Undescribable as error:
+    except architecture.Undescribable as error:
         reasons = [str(error)]
     except (RuntimeError, ValueError, LookupError):
         reasons = ["parts that were changed after it was built"]
@@ -152,7 +151,7 @@ def _header(model: nn.Module) -> Header:
 def _blank(header: Header) -> nn.Module:
     """Build on the meta device, where declared sizes cost nothing until tensors confirm them."""
     with torch.device("meta"):
-        model = build(header["architecture"])
+        model = architecture.build(header["architecture"])
         attachments.reparametrize(model, header.get("reparametrized", []))
     return model
 
@@ -175,7 +174,7 @@ def _prepare(model: nn.Module, header: Header) -> None:
             attachments.take_hooks(smallest, layer)
             model.set_submodule(plain(name), smallest)
     attachments.reparametrize(model, header.get("reparametrized", []))
-    if found := first_difference(header, model, ADAPTABLE):
+    if found := first_difference(header, model, architecture.ADAPTABLE):
         raise ValueError(found)
     modules = dict(named_modules(model))
     for full in header.get("frozen", []):

@@ -55,8 +55,7 @@ from tnlib.rpn.expansions.wavelets import (
     WaveletExpansion,
 )
 from tnlib.rpn.head import RPNHead
-from tnlib.rpn.layers import RPN, RPNLayer
-from tnlib.rpn.presets import kan, kernel_machine, mlp, taylor_network
+from tnlib.rpn.networks import RPN, RPNLayer, kan, kernel_machine, mlp, taylor_network
 from tnlib.rpn.reconciliations import (
     ConstantReconciliation,
     DualLPHMReconciliation,
