@@ -16,6 +16,7 @@ CALLS_PER_STEP = 3  # With its views. Starting the interpreter takes as long as 
 # The passes.
 MOST_FACTORS = 8  # A product of more has its exponent split off, and then counts as one.
 MOST_IDLE_BONDS = 6  # Of size 1, on one value. A tensor can have 16 axes on some devices.
+MOST_SEARCHED_OPERANDS = 8  # Around a hyperedge. Trying all orders takes 3**operands steps.
 MOST_REGROUPED_PIECES = 2 * 10**7
 FEWEST_CHAIN_SITES = 4  # Fewer are as fast in pairwise steps.
 MOST_PASSTHROUGHS = 8  # More pieces are cheaper through one split of the weights.

@@ -38,7 +38,7 @@ def _each_member(
     lead = op.output[:1]
     stacked = {i: step.reads[i] for i, labels in enumerate(op.inputs) if set(lead) & set(labels)}
     if not stacked or any(
-        op.inputs[i][:1] != lead or it not in members for i, it in stacked.items()
+        lead[0] in op.inputs[i][1:] or it not in members for i, it in stacked.items()
     ):
         return []
     terms, parts = new.terms(step, op), []

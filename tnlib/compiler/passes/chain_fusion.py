@@ -190,7 +190,7 @@ def fuse_epilogue(program: Program) -> Program:
 def _joins_two_segments(chain: Step, left: Step, right: Step, product: Step) -> bool:
     if not isinstance(chain.op, ops.ChainProduct) or not isinstance(product.op, ops.Einsum):
         return False
-    layout, (batch, *output) = chain.op.layout, product.op.output or (0,)
+    layout, (batch, *output) = chain.op.layout, product.op.output or (None,)
     if (len(layout.segments), layout.n_rows, chain.op.n_batches) != (2, 2, 1):
         return False
     ends, cores = (*left.writes, *right.writes), chain.writes[4:]

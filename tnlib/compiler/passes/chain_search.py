@@ -103,7 +103,7 @@ def _find_sites(
         core = sum(bonds[phys]) - position
         own = op.inputs[core]
         is_core = _is_static(shapes[core]) and len(own) == len(set(own)) <= 3
-        if is_core and core not in sites and set(batch) <= set(op.output):
+        if is_core and core not in sites and set(batch).isdisjoint(own):
             left, right, *_ = *[label for label in own if label != phys], None, None
             sites[core] = (Link(core, position, (left, phys, right)), batch)
     return sites

@@ -9,12 +9,14 @@ from opt_einsum import paths
 from tnlib.compiler import cost, ops
 from tnlib.compiler.builder import Builder, Rewriter
 from tnlib.compiler.ir import BatchDim, Labels, Program, Term, label_sizes
-
-Merges = Sequence[tuple[int, int]]
+from tnlib.compiler.passes.elimination import Merges, eliminate, has_hyperedge
 
 
 def order_contractions(program: Program) -> Program:
-    """Use opt_einsum's order, or the written one if it is cheaper. Long products get exponents."""
+    """Use the order that a search finds, or the written one if it is cheaper.
+
+    Long products get exponents.
+    """
     new = Rewriter(program)
     for step in program.steps:
         if isinstance(step.op, ops.Einsum):
@@ -103,6 +105,8 @@ def _reduce_each(builder: Builder, terms: Sequence[Term], output: Labels) -> lis
 def _searched(inputs: Sequence[Labels], output: Labels, sizes: dict[int, int]) -> Merges:
     if len(inputs) < 3:
         return [(0, 1)][: len(inputs) - 1]
+    if has_hyperedge(inputs, output):
+        return eliminate(inputs, output, sizes)
     # "auto" uses no randomness, so every process arrives at the same order.
     path = paths.auto([frozenset(labels) for labels in inputs], frozenset(output), sizes)
     groups, merges = list(range(len(inputs))), []
