@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tnlib.compiler import ops
 from tnlib.errors import ShapeError
+from tnlib.graph import copies, hyperedges
 from tnlib.graph.axes import check_nodes, is_batch, numbered, sizes_differ
-from tnlib.graph.recorder import apply
+from tnlib.graph.recorder import Value, apply
 
 if TYPE_CHECKING:
     from tnlib.graph.edge import Edge
     from tnlib.graph.node import Node
+
+_NO_TIES: tuple[int, ...] = ()
 
 
 class _Pattern(NamedTuple):
@@ -37,18 +40,24 @@ def _pattern(inputs: Sequence[Sequence[int]], output: Sequence[int]) -> _Pattern
 
 
 def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
-    operands = [node._operand() for node in nodes]
+    op, ties, operands = pattern.op, _NO_TIES, [node._operand(False) for node in nodes]
+    sized: Sequence[Value | Node] = operands
+    for node in nodes:
+        if node._slot.ties:
+            op, ties = copies.united(op, tuple([it._slot.ties for it in nodes]))
+            sized = [it if it._slot.ties else own for it, own in zip(nodes, operands, strict=True)]
+            break
     for i, axis, j, other in pattern.matches:
-        size, other_size = operands[i].shape[axis], operands[j].shape[other]
+        size, other_size = sized[i].shape[axis], sized[j].shape[other]
         if size != other_size and sizes_differ(size, other_size):
             raise ShapeError(
                 f"{nodes[i].name}[{nodes[i].axes_names[axis]}] has size {size}, "
                 f"but {nodes[j].name}[{nodes[j].axes_names[other]}] has size {other_size}"
             )
-    (value,) = apply(pattern.op, operands)
+    (value,) = apply(op, operands)
     names = [nodes[i]._base_names[axis] for i, axis in pattern.origins]
     ports = [nodes[i]._ports[axis] for i, axis in pattern.origins]
-    return nodes[0]._result(name, value, names, ports)
+    return nodes[0]._result(name, value, names, ports, ties)
 
 
 def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
@@ -144,8 +153,9 @@ def einsum(string: str, *nodes: Node) -> Node:
     """Contract several nodes in the cheapest order.
 
     Args:
-        string: Such as ``"lir,bi->blr"``. A letter that the output lacks must name both ends of
-            one bond. A repeated letter that it keeps must name batch axes.
+        string: Such as ``"lir,bi->blr"`` or ``"ir,jr,kr->ijk"``. A letter may name any number of
+            batch axes, or of axes that dangle. A summed one may instead name both ends of one
+            bond, or all the axes that meet in a copy node.
         nodes: One for each term.
     """
     check_nodes(*nodes)
@@ -159,14 +169,9 @@ def einsum(string: str, *nodes: Node) -> Node:
     places = defaultdict(list)
     for node, term in zip(nodes, terms, strict=True):
         for axis, letter in enumerate(term):
-            places[letter].append((node._ports[axis], node._base_names[axis]))
+            places[letter].append((node, axis))
     for letter, axes in places.items():
-        if letter in output:
-            if len(axes) > 1 and not all(is_batch(name) for _, name in axes):
-                raise ValueError(f"{letter!r} is repeated and kept, so it must name batch axes")
-        elif len(axes) != 2 or not (
-            axes[0][0].partner is axes[1][0] or axes[0][0].members_meet(axes[1][0])
-        ):
-            raise ValueError(f"{letter!r} is summed, so it must name the two ends of one bond")
+        if len(axes) > 1 or letter not in output:
+            hyperedges.check_letter(letter, axes, letter not in output)
     labels = [list(map(ord, term)) for term in terms]
     return _contracted("einsum", nodes, _pattern(labels, list(map(ord, output))))

@@ -26,7 +26,11 @@ def ones(shape: Sequence[int], param_node: bool = False, **options: Any) -> Node
 
 
 def copy(shape: Sequence[int], param_node: bool = False, **options: Any) -> Node:
-    """Return a node that is one where all its indices are equal. A vector is ``(1, 0, ...)``."""
+    """Return a node that is one where all its indices are equal. A vector is ``(1, 0, ...)``.
+
+    With two or more equal sizes, and unless it is a parameter, it holds only its diagonal until its
+    tensor is set or written to. Contractions treat it as one index that its neighbours share.
+    """
     return _make("copy", shape, param_node, **options)
 
 

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 from tnlib import runtime
 from tnlib.compiler.ir import BATCH
-from tnlib.graph import inputs
+from tnlib.graph import hyperedges, inputs
+from tnlib.graph.axes import Axis
 from tnlib.graph.edge import Edge
 from tnlib.graph.inputs import Data
 from tnlib.graph.recorder import recorder, recording_lock, refuse_while_recording
-from tnlib.graph.replay import Recording, recording_for
+from tnlib.graph.replay import Recording, program_of, recording_for
 from tnlib.graph.storage import Slot, Storage, as_parameter, attribute, key_for
 from tnlib.modules import in_mode
 from tnlib.runtime.explain import explain
@@ -145,6 +146,25 @@ class TensorNetwork(nn.Module):
             if port.is_first and port.partner and port.partner.owner in own
         ]
 
+    def hyperedges(self) -> list[list[Axis]]:
+        """Return the groups of parameter axes that share a summed index, such as a CP rank.
+
+        They are found by tracing ``contract()`` without arguments, in eval mode. A network that
+        cannot be traced so has none, unless it overrides this. Pruning resizes each group as one.
+        """
+        if type(self).contract.__module__.startswith("tnlib.") or recorder():
+            return []  # Built-in models have none, and tracing a long one takes time.
+        with recording_lock, in_mode(self, False):
+            had_data_nodes = bool(self._data_nodes)
+            try:
+                traced = program_of(self, self._example())
+            except Exception:  # It is the user's code, and may never have been meant for this call.
+                return []
+            finally:
+                if not had_data_nodes:
+                    self.unset_data_nodes()
+        return hyperedges.find(*traced)
+
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
             raise KeyError(f"no node is named {name!r}; there are {list(self._nodes)[:20]}")
@@ -226,15 +246,21 @@ class TensorNetwork(nn.Module):
     def read_tensors(self, nodes: Iterable[Node]) -> list[Tensor]:
         """Return the tensors of many leaf nodes, faster than one by one."""
         refuse_while_recording("reading a tensor")
-        return self._storage.read_all([node._filled_slot() for node in nodes])
+        nodes = list(nodes)
+        tensors = self._storage.read_all([node._filled_slot() for node in nodes])
+        pairs = zip(nodes, tensors, strict=True)
+        return [node.require_tensor() if node._slot.ties else tensor for node, tensor in pairs]
 
     def replace_tensors(self, tensors: Mapping[Node, Tensor]) -> None:
         """Give many leaf nodes new tensors at once. The sizes of the bonds among them may change.
 
-        An optimizer that holds a replaced parameter raises at its next step.
+        So may those of hyperedges, whose copy nodes follow. An optimizer that holds a replaced
+        parameter raises at its next step.
         """
         refuse_while_recording("setting a tensor")
         by_slot = {node._filled_slot(): tensor for node, tensor in tensors.items()}
+        shapes = {slot: tensor.shape for slot, tensor in by_slot.items()}
+        by_slot = self._storage.resized_copies(shapes) | by_slot
         self._storage.check_shapes({slot: tensor.shape for slot, tensor in by_slot.items()})
         self._storage.replace(by_slot)
         self._changed()

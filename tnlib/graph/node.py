@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tnlib.compiler.ops import Operator
 from tnlib.errors import ShapeError, TraceError
-from tnlib.graph import contraction, in_place, inputs, operations, splits, stacking
+from tnlib.graph import contraction, copies, in_place, inputs, operations, splits, stacking
 from tnlib.graph.axes import (
     STACK,
     AbstractNode,
@@ -20,6 +20,7 @@ from tnlib.graph.axes import (
     Port,
     check_name,
     checked_names,
+    is_batch,
     numbered,
 )
 from tnlib.graph.edge import Edge
@@ -83,7 +84,11 @@ class Node(AbstractNode):
         dtype: torch.dtype | None = None,
         **options: float,
     ) -> None:
-        self._shape, tensor = _shape_and_tensor(shape, tensor, init_method, device, dtype, options)
+        is_copy = init_method == "copy" and not (data or self.is_parameter())
+        is_copy = is_copy and _is_cube(shape, axes_names)
+        self._shape, tensor = _shape_and_tensor(
+            shape, tensor, init_method, device, dtype, options, is_copy
+        )
         self._base_names = checked_names(axes_names, len(self._shape))
         self._name = self._base_name = check_name(name or type(self).__name__.lower(), "a node")
         self._own([Port() for _ in self._shape])
@@ -93,6 +98,7 @@ class Node(AbstractNode):
             if data or tensor is None or self.is_parameter():
                 refuse_while_recording("creating a data, empty or parameter node")
             self._network, self._value = active.network, tensor
+            self._slot = Slot(ties=(0,) * self.rank * is_copy)
             return
         network = TensorNetwork() if network is None else network
         if override_node and self._name in network._nodes:
@@ -103,12 +109,19 @@ class Node(AbstractNode):
             self._assign(tensor)
 
     def _result(
-        self, name: str, value: Value, names: Sequence[str], ports: Sequence[Port]
+        self,
+        name: str,
+        value: Value,
+        names: Sequence[str],
+        ports: Sequence[Port],
+        ties: tuple[int, ...] = (),
     ) -> "Node":
         """Return the result of an operation on this node. It owns the ports that nobody does."""
         node = object.__new__(StackNode if STACK in names else Node)
         node._name, node._network, node._value = name, self._network, value
         node._shape, node._base_names, node._ports = tuple(value.shape), tuple(names), tuple(ports)
+        if ties:
+            node._shape, node._slot = tuple([value.shape[axis] for axis in ties]), Slot(ties=ties)
         for port in ports:
             if port._owner is None:
                 port.owner = node
@@ -176,6 +189,10 @@ class Node(AbstractNode):
     def is_parameter(self) -> bool:
         """Return whether it is a ``ParamNode``."""
         return isinstance(self, ParamNode)
+
+    def is_copy(self) -> bool:
+        """Return whether it is a leaf from ``tnlib.copy`` that still holds only its diagonal."""
+        return bool(self._slot.ties and self._slot.key)
 
     @property
     def shape(self) -> torch.Size:
@@ -281,18 +298,25 @@ class Node(AbstractNode):
         """Return the shape. Unlike ``torch.Size``, it keeps the symbolic sizes of a recording."""
         if self._slot.key:
             return self._network._storage.shape_of(self._slot)
-        return self._shape if self._value is None else tuple(self._value.shape)
+        return self._shape if self._value is None or self._slot.ties else tuple(self._value.shape)
 
     def _filled_slot(self) -> Slot:
         if not self._slot.key:
             raise ValueError(f"node {self._name!r} is not a leaf with a tensor")
         return self._slot
 
-    def _operand(self) -> Value:
-        """Return what operations work on: the tensor, or its symbol while recording."""
-        active, value = recorder(), self._value
+    def _operand(self, whole: bool = True) -> Value:
+        """Return what operations work on: the tensor, or its symbol while recording.
+
+        Of a node with ties, that is only its diagonal unless ``whole`` is set.
+        """
+        active, value, slot = recorder(), self._value, self._slot
+        if slot.ties and whole:
+            return copies.formed(self)
         if active is None:
-            return value if type(value) is Tensor else self.require_tensor()
+            if slot.key:
+                return self._network._storage.read(slot)
+            return value if type(value) is Tensor else self._required(value)
         if self._slot.key:
             return active.stored(self._network, self._slot, self._base_names)
         if self in active.data:
@@ -316,6 +340,11 @@ class Node(AbstractNode):
         if recorder():
             refuse_while_recording(f"reading the tensor of {self._name!r}")
         slot = self._slot
+        if slot.ties and slot.key:
+            return self._required(copies.formed(self))
+        if slot.ties:  # A result keeps what it has formed, since the caller may write to it.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._assign(self._required(copies.formed(self)))
         return self._network._storage.read(slot) if slot.key else self._required(self._value)
 
     def parameter_slice(self) -> tuple[Tensor, slice]:
@@ -337,6 +366,8 @@ class Node(AbstractNode):
         is_packed = self._slot.piece and not torch.compiler.is_compiling()
         if is_packed and isinstance(self._like(), nn.Parameter):
             return Piece.of(self)
+        if self._slot.ties and self._slot.key and not torch.compiler.is_compiling():
+            return copies.Formed.of(self)
         is_empty = self._value is None and not self._slot.key and not recorder()
         return None if is_empty else self.require_tensor()
 
@@ -347,7 +378,7 @@ class Node(AbstractNode):
     def _like(self) -> Value | None:
         if self._slot.key:
             return self._network._storage.whole(self._slot)
-        return self._operand() if recorder() else self._value
+        return self._operand(False) if recorder() else self._value
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -411,6 +442,8 @@ class Node(AbstractNode):
             self._network._storage.assign(self, tensor)
         elif not (self.is_data() and inputs.capture(self, tensor)):
             self._value = tensor
+            if self._slot.ties:
+                self._slot = Slot()
 
     def unset_tensor(self) -> None:
         """Leave the node empty."""
@@ -465,7 +498,9 @@ class Node(AbstractNode):
     def alias(self) -> "Node":
         """Return a result that stands for the same tensor, with new edges that all dangle."""
         ports = [Port() for _ in self._ports]
-        return self._result(f"{self._name}_copy", self._operand(), self._base_names, ports)
+        return self._result(
+            f"{self._name}_copy", self._operand(False), self._base_names, ports, self._slot.ties
+        )
 
     def copy(self, share_tensor: bool = False) -> "Node":
         """Return a node of the same network with the same values, and edges that all dangle.
@@ -477,8 +512,8 @@ class Node(AbstractNode):
         node = type(self)(self._sizes(), self._base_names, f"{self._name}_copy", self._network)
         if share_tensor and self.is_leaf():
             node.set_tensor_from(self)
-        elif (tensor := self.tensor) is not None:
-            node.set_tensor(tensor.detach().clone())
+        elif self._slot.key or self._value is not None:
+            node._assign(self._required(self._operand(False)).detach().clone())
         return node
 
     def move_to_network(self, network: TensorNetwork) -> None:
@@ -555,6 +590,13 @@ class StackNode(Node):
     __xor__, unbind = reconnect, stacking.unbind
 
 
+def _is_cube(shape: Sequence[int] | None, names: Sequence[str] | None) -> bool:
+    """Return whether there are two or more axes, all of one fixed size."""
+    if shape is None or len(shape) < 2:
+        return False
+    return len(set(shape)) == 1 and not any(map(is_batch, checked_names(names, len(shape))))
+
+
 def _shape_and_tensor(
     shape: Sequence[int] | None,
     tensor: Tensor | None,
@@ -562,6 +604,7 @@ def _shape_and_tensor(
     device: Device,
     dtype: torch.dtype | None,
     options: dict[str, float],
+    is_copy: bool,
 ) -> tuple[tuple[int, ...], Tensor | None]:
     if init_method is None:
         check_options(None, options, ())
@@ -576,5 +619,8 @@ def _shape_and_tensor(
     if not all([isinstance(size, (int, Integral)) and size > 0 for size in shape]):  # noqa: C419
         raise ShapeError(f"sizes must be positive integers, got {shape}")
     sizes = tuple(map(int, shape))
+    if is_copy:
+        check_options(init_method, options, ())
+        return sizes, torch.ones(sizes[0], device=device, dtype=dtype)
     tensor = None if init_method is None else fill(sizes, init_method, device, dtype, **options)
     return sizes, tensor

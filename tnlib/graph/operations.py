@@ -66,7 +66,8 @@ def div(node1: Node, node2: Operand) -> Node:
 def conj(node: Node) -> Node:
     """Return the complex conjugate."""
     check_nodes(node)
-    return _entrywise("conj", node, ops.Conj())
+    (value,) = apply(ops.Conj(), [node._operand(False)])
+    return node._result("conj", value, node._base_names, node._ports, node._slot.ties)
 
 
 def renormalize(node: Node, p: float = 2, axis: Axes = None) -> Node:
@@ -91,9 +92,10 @@ def permute(node: Node, axes: Sequence[AxisLike]) -> Node:
     if tuple(sorted(order)) != labels:
         raise ValueError(f"expected each of the axes {node.axes_names} once, got {axes}")
     op = ops.Einsum((labels,), order) if recorder() else ops.Permute(order)
-    (value,) = apply(op, [node._operand()])
+    ties = node._slot.ties and tuple([node._slot.ties[i] for i in order])
+    (value,) = [node._operand(False)] if ties else apply(op, [node._operand(False)])
     names, ports = [node._base_names[i] for i in order], [node._ports[i] for i in order]
-    result = node._result("permute", value, names, ports)
+    result = node._result("permute", value, names, ports, ties)
     before = numbered(node._base_names)
     if (moved := tuple([before[i] for i in order])) != numbered(result._base_names):
         result._base_names = moved  # Numbers follow their axes.

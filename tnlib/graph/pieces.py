@@ -1,6 +1,6 @@
 """What ``node.tensor`` is in a packed network: a view that stands in for a parameter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 _RESHAPES = ("set_", "resize_", "resize_as_", "squeeze_", "unsqueeze_", "t_", "transpose_")
 _UNPACK = "call unpack() on its network, or build that with packed=False"
+
+
+def target_of(
+    func: Any, args: Sequence[object], kwargs: dict[str, Any]
+) -> tuple[str, object, bool]:
+    """Return the name of a torch function, its first tensor, and whether it writes to that."""
+    name = getattr(func, "__name__", "")
+    name = f"{name[2:5]} {func.__self__.__name__}" if name in ("__get__", "__set__") else name
+    writes = name in _WRITES or "out" in kwargs or (name[-1:] == "_" and name[:1] != "_")
+    return name, kwargs.get("out", args[0] if args else kwargs.get("tensor")), writes
 
 
 class Piece(Tensor):
@@ -51,9 +61,8 @@ class Piece(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        name = f"{name[2:5]} {func.__self__.__name__}" if name in ("__get__", "__set__") else name
-        target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+        kwargs = kwargs or {}
+        name, target, writes = target_of(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
                 _check_inputs(args[1] if func is torch.autograd.grad else kwargs.get("inputs"))
@@ -62,7 +71,7 @@ class Piece(Tensor):
                     return _AS_PARAMETER[name](*args, **kwargs)
                 if name in _RESHAPES:
                     raise RuntimeError(f"{name} cannot change a packed node; assign node.tensor")
-                if name in _WRITES or "out" in kwargs or (name[-1:] == "_" and name[:1] != "_"):
+                if writes:
                     target._place()
             result = func(*args, **kwargs)
             return result.as_subclass(Piece) if func is Tensor.detach else result

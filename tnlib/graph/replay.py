@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tnlib import runtime
-from tnlib.compiler.ir import batch_axes
+from tnlib.compiler.ir import Program, batch_axes
 from tnlib.graph import guards, inputs
 from tnlib.graph.axes import Axis, is_node
 from tnlib.graph.edge import Edge
@@ -17,6 +17,7 @@ from tnlib.graph.storage import attribute, is_network
 
 if TYPE_CHECKING:
     from tnlib.graph.network import TensorNetwork
+    from tnlib.graph.node import Node
 
 Options = dict[str, object]
 _MOST_RECORDINGS = 32
@@ -120,13 +121,7 @@ def _record(
         readable = guards.Search(network, method, others)
         if data:
             active.bind(data, is_list)
-        with guards.keeping_nodes(readable.containers), active.active():
-            result = getattr(network, method)(*args, **options)
-            if not is_node(result):
-                raise TypeError(f"{method}() must return a Node, got {type(result).__name__}")
-            output = cast(Symbol, result._operand())
-            active.check([output])
-        program = active.builder.finish(output.value)
+        program = _traced(active, readable, method, args, options)
         recording = Recording(
             runtime.compile_program(program),
             tuple(active.origins),
@@ -143,3 +138,26 @@ def _record(
             if len(recordings) > _MOST_RECORDINGS:
                 del recordings[next(iter(recordings))]  # The oldest.
     return recording
+
+
+def _traced(
+    active: Recorder, found: guards.Search, method: str, args: tuple[object, ...], options: Options
+) -> Program:
+    with guards.keeping_nodes(found.containers), active.active():
+        result = getattr(active.network, method)(*args, **options)
+        if not is_node(result):
+            raise TypeError(f"{method}() must return a Node, got {type(result).__name__}")
+        output = cast(Symbol, result._operand())
+        active.check([output])
+    return active.builder.finish(output.value)
+
+
+def program_of(network: "TensorNetwork", given: object) -> "tuple[Program, dict[int, Node]]":
+    """Record ``contract()`` without compiling it. Also return the leaves, by their values."""
+    data = [] if given is None else inputs.as_tensors(given)
+    active = Recorder([network, *data])
+    if data:
+        active.bind(data, not isinstance(given, Tensor))
+    program = _traced(active, guards.Search(network, "contract", []), "contract", (), {})
+    read = [node for node in network._nodes.values() if node._slot in active._stored]
+    return program, {active._stored[node._slot].value: node for node in read}

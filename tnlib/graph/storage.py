@@ -7,7 +7,7 @@ and ``load_state_dict`` work as they do on any module.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, NoReturn, TypeGuard, TypeVar
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tnlib.compiler import ops
 from tnlib.errors import ShapeError
 from tnlib.graph.axes import is_batch
+from tnlib.graph.hyperedges import joined
 from tnlib.kernels.dense import unpack
 
 if TYPE_CHECKING:
@@ -40,11 +41,15 @@ class Slot:
         key: Name of the network's parameter or buffer. Empty while there is no tensor.
         piece: If that parameter is a shard of a packed network, the tensor's place in it.
         n_nodes: How many nodes use it.
+        ties: If it holds only a diagonal, the axis of that for each of the node's; see ``copies``.
+        copy_rank: The number of axes, if it began as a copy node's. It can then take a diagonal.
     """
 
     key: str = ""
     piece: Place | None = None
     n_nodes: int = 1
+    ties: tuple[int, ...] = ()
+    copy_rank: int = 0
 
 
 class _Replaced(nn.Parameter):
@@ -138,7 +143,9 @@ class Storage:
         return dict(zip(slots, pieces, strict=True))
 
     def shape_of(self, slot: Slot) -> tuple[int, ...]:
-        return slot.piece[1] if slot.piece else tuple(self.whole(slot).shape)
+        if slot.piece:
+            return slot.piece[1]
+        return tuple(self.whole(slot).shape) * (len(slot.ties) or 1)
 
     def owners(self) -> dict[Slot, "Node"]:
         """Return the first node that uses each tensor."""
@@ -157,7 +164,9 @@ class Storage:
         while key in parameters or key in buffers:
             key += "_"
         (parameters if node.is_parameter() else buffers)[key] = tensor  # type: ignore[assignment]
-        node._slot.key, node._slot.piece = key, None
+        slot, is_diagonal = node._slot, tensor.ndim == 1 < len(node._ports)
+        slot.key, slot.piece, slot.copy_rank = key, None, len(node._ports) if is_diagonal else 0
+        slot.ties = (0,) * slot.copy_rank
 
     def take(self, slot: Slot) -> Tensor:
         """Unregister a tensor, and return it."""
@@ -210,6 +219,9 @@ class Storage:
         old = self.whole(slot)
         if slot.key in self.network._buffers:
             self.network._buffers[slot.key] = tensor
+            if (tensor.ndim == 1) != (old.ndim == 1):
+                slot.ties = (0,) * slot.copy_rank if tensor.ndim == 1 else ()
+                self.network._changed()
         elif tensor is not old:
             self.network._parameters[slot.key] = as_parameter(tensor, old.requires_grad)
             retire(old)
@@ -245,18 +257,38 @@ class Storage:
         self.shards = {}
         self.network._changed()
 
+    def resized_copies(self, shapes: Mapping[Slot, Sequence[int]]) -> dict[Slot, Tensor]:
+        """Return new diagonals for the copy nodes whose neighbours take other sizes."""
+        diagonals = {}
+        for node in self.network._nodes.values():
+            for port in joined(node._ports[0]) if node._slot.ties else ():
+                if (other := port.owner) and len(shapes.get(other._slot, ())) == other.rank:
+                    size = shapes[other._slot][other._ports.index(port)]
+                    if size != node.size(0):
+                        diagonals[node._slot] = self.whole(node._slot).new_ones(size)
+        return diagonals
+
     def check_shapes(self, shapes: Mapping[Slot, Sequence[int]]) -> None:
-        """Raise unless these shapes change nothing but whole bonds and batch axes."""
+        """Raise unless these shapes change nothing but whole bonds, hyperedges and batch axes."""
+        shapes = {
+            slot: (*shape,) * slot.copy_rank if slot.copy_rank and len(shape) == 1 else shape
+            for slot, shape in shapes.items()
+        }
         new = {node: shapes.get(node._slot, node._sizes()) for node in self.network._nodes.values()}
         changed = [node for node, shape in new.items() if shape != node._sizes()]
         for node in changed:
             if len(new[node]) != node.rank:
                 raise ShapeError(f"node {node.name!r} has {node.rank} axes, got {tuple(new[node])}")
+        hyperedges = cache(self.network.hyperedges)
         for node in changed:
             axes = zip(node._ports, node.axes_names, node._sizes(), new[node], strict=True)
             for port, name, need, size in axes:
                 if port.partner and (other := port.partner.owner):
                     need = new.get(other, other._sizes())[other._ports.index(port.partner)]
+                elif size != need and not is_batch(name):
+                    for ends in (it for it in hyperedges() if node.get_axis(name) in it):
+                        sizes = {new[end.node][end.num] for end in ends}
+                        need = min(sizes - {size}, default=size)
                 if size != need and not is_batch(name):
                     raise ShapeError(
                         f"axis {name!r} of {node.name!r} needs size {need}, got {size}"
@@ -301,7 +333,9 @@ class Storage:
         if 0 < len(absent) < len(packed):
             raise ValueError(f"a packed network loads all its nodes or none; missing: {absent[:5]}")
 
-        resized = {it: new.shape for it, new in incoming.items() if new.shape != self.shape_of(it)}
+        incoming |= {it: _diagonal_if_copy(new) for it, new in incoming.items() if it.copy_rank}
+        held = {it: self.shape_of(it) if it.piece else self.whole(it).shape for it in incoming}
+        resized = {it: new.shape for it, new in incoming.items() if new.shape != held[it]}
         if resized:
             self.check_shapes(resized)
             self.replace({it: self.whole(it).new_empty(shape) for it, shape in resized.items()})
@@ -309,6 +343,14 @@ class Storage:
         for key, slots in self.shards.items() if not absent else ():
             state[prefix + key] = torch.cat([incoming[slot].reshape(-1) for slot in slots])
         state.update({keys[slot]: tensor for slot, tensor in incoming.items() if not slot.piece})
+
+
+def _diagonal_if_copy(tensor: Tensor) -> Tensor:
+    """Return only the diagonal of a copy node that was saved with all its entries."""
+    if tensor.ndim < 2 or len(set(tensor.shape)) > 1:
+        return tensor
+    diagonal = tensor[(torch.arange(len(tensor), device=tensor.device),) * tensor.ndim]
+    return diagonal if (diagonal == 1).all() and (tensor != 0).sum() == len(tensor) else tensor
 
 
 def _unpacked(state: dict[str, Tensor], prefix: str, table: Tensor, count: int) -> list[Tensor]:

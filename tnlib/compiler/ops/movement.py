@@ -134,3 +134,19 @@ class Gather(Movement):
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [self.table.array.shape]
+
+
+@dataclass(frozen=True)
+class Diagonal(Movement):
+    """Axis ``i`` runs along axis ``ties[i]`` of the operand. Where tied axes differ, it is zero."""
+
+    ties: Axes
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [tuple(shapes[0][axis] for axis in self.ties)]
+
+    def fuses(self, step: Step) -> bool:
+        return False
+
+    def carries(self, operand: int, axes: Axes) -> Axes:
+        return tuple(map(self.ties.index, axes))
