@@ -11,7 +11,8 @@ from tnlib.checkpoint.attachments import copy_of
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.chains import exact
 from tnlib.linalg.splitting import thin_svd
-from tnlib.pruning.bonds import find_bonds, parameter_counter, sizes_of
+from tnlib.pruning.bonds import Bond, find_bonds, parameter_counter, sizes_of
+from tnlib.pruning.components import Components
 from tnlib.pruning.importance import Factors
 
 
@@ -21,6 +22,10 @@ class Directions:
     def __init__(self, a: Tensor, b: Tensor) -> None:
         u, spectrum, vh = thin_svd(a.T @ b)
         self.spectrum, self._sides = spectrum.numpy(), torch.stack([b @ vh.mH, a.conj() @ u])
+
+    def discarded(self, rank: int) -> float:
+        """Return the summed squares of the importances that a rank drops."""
+        return (self.spectrum[rank:] ** 2).sum()
 
     def matrices(self, rank: int) -> list[Tensor]:
         """Return what to multiply into each end, ``(size, rank)``, to keep the first directions.
@@ -42,10 +47,9 @@ class Balancing:
     def __init__(self, model: nn.Module, factors: Factors, rank: int | None) -> None:
         self.model, bonds = model, find_bonds(model)
         self.count, self.sizes = parameter_counter(model, bonds), sizes_of(bonds)
-        self.directions = [Directions(*sides) for sides in factors]
+        self.directions = [Components(it) if len(it) > 2 else Directions(*it) for it in factors]
         self.spectra: list[np.ndarray] = [it.spectrum for it in self.directions]
-        # The j-th direction of a bond costs about j times as many parameters as the first.
-        worths = [(s**2 / np.arange(1, len(s) + 1))[1:rank] for s in self.spectra]
+        worths = [(s**2 / c)[1:rank] for s, c in zip(self.spectra, _costs(bonds), strict=True)]
         worths = [w[w > 1e-28 * s[0] ** 2] for w, s in zip(worths, self.spectra, strict=True)]
         owners = np.repeat(np.arange(len(worths)), list(map(len, worths)))
         self._best_first = owners[np.argsort(-np.concatenate(worths), kind="stable")]
@@ -66,9 +70,9 @@ class Balancing:
         )
 
     def discarded(self, level: int) -> float:
-        """Return the root of the summed squares of the importances that a level drops."""
-        pairs = zip(self.spectra, self.ranks(level), strict=True)
-        return float(np.sqrt(sum((spectrum[rank:] ** 2).sum() for spectrum, rank in pairs)))
+        """Return the root of the summed squared errors of the bonds at a level."""
+        pairs = zip(self.directions, self.ranks(level), strict=True)
+        return float(np.sqrt(sum(directions.discarded(rank) for directions, rank in pairs)))
 
     def pruned(self, level: int) -> nn.Module:
         """Return a pruned copy of the model."""
@@ -84,3 +88,19 @@ class Balancing:
         for network, tensors in changed.items():
             network.replace_tensors({n: it.to(n.dtype).to(n.device) for n, it in tensors.items()})
         return model
+
+
+def _costs(bonds: list[Bond]) -> list[np.ndarray]:
+    """Return the parameters that each direction takes, relative to the first one of a bond.
+
+    A bond's j-th direction takes about j times as many, since its neighbours grow with it. The
+    components of a hyperedge all take the same.
+    """
+    sizes = np.array(sizes_of(bonds))
+    last = np.array([sum(end.node.numel() for end in bond) for bond in bonds]) / sizes
+    is_pair = np.array([len(bond) == 2 for bond in bonds])
+    unit = (last / sizes)[is_pair].mean() if is_pair.any() else 1
+    return [
+        np.arange(1, size + 1) if is_pair[i] else np.full(size, last[i] / unit)
+        for i, size in enumerate(sizes)
+    ]

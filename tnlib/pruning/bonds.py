@@ -14,7 +14,10 @@ from tnlib.modules import n_parameters
 
 @runtime_checkable
 class Prunable(Protocol):
-    """A ``TensorNetwork`` joins pruning by naming its bonds. ``self.bonds()`` gives all of them."""
+    """A ``TensorNetwork`` joins pruning by naming its bonds. ``self.bonds()`` gives all of them.
+
+    Its ``hyperedges()`` are pruned in any case.
+    """
 
     def prunable_bonds(self) -> Sequence[Edge]:
         """Return bonds between parameter nodes, which the network only ever sums over."""
@@ -32,7 +35,7 @@ class End(NamedTuple):
         return moved.reshape(*tensor.shape[:n_lead], -1, moved.shape[-1])
 
 
-Bond = tuple[End, ...]
+Bond = tuple[End, ...]  # A hyperedge has more than two ends.
 
 
 def find_bonds(model: nn.Module) -> list[Bond]:
@@ -44,20 +47,24 @@ def find_bonds(model: nn.Module) -> list[Bond]:
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     bonds, own = list[Bond](), own_parameters(model)
     for layer in model.modules():
-        if not (isinstance(layer, TensorNetwork) and isinstance(layer, Prunable)):
+        if not isinstance(layer, TensorNetwork):
             continue
         leaves = layer.leaf_nodes.values()
         held = {n for n in leaves if n.dtype is None or id(n.parameter_slice()[0]) not in own}
         if layer.packed and any(node.is_parameter() for node in held):
             continue  # All its cores are packed anew together.
-        for edge in layer.prunable_bonds():
-            if held.isdisjoint(ends_of(edge)):
-                bonds.append(tuple(End(it.node, it.num) for it in edge.axes if it))
+        groups = [list(axes) for axes in layer.hyperedges()]
+        for edge in layer.prunable_bonds() if isinstance(layer, Prunable) else ():
+            ends_of(edge)  # Raises if it dangles.
+            groups.append([axis for axis in edge.axes if axis])
+        found = [tuple(End(axis.node, axis.num) for axis in axes) for axes in groups]
+        bonds += [bond for bond in found if held.isdisjoint(end.node for end in bond)]
     if not bonds:
         raise ValueError(
             f"{type(model).__name__} has no bonds to prune. Pruning needs a tensor-network layer "
             "whose cores are separate parameters, and are not tied, masked or parametrized; "
-            "tnlib.tensorize makes some from linear layers"
+            "tnlib.tensorize makes some from linear layers. A network of your own offers its "
+            "prunable_bonds() and its hyperedges()"
         )
     return bonds
 

@@ -2,11 +2,13 @@
 
 The output is a sum of terms ``vᵀ g``, with ``v`` from the bond's first side and ``g`` from its
 second. Both functions return factors ``a`` and ``b`` for each bond, with ``a aᴴ`` the second
-moment of ``v`` and ``b bᴴ`` that of ``g``, in double precision on the CPU.
+moment of ``v`` and ``b bᴴ`` that of ``g``, in double precision on the CPU. A hyperedge
+has such a factor for each end.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import islice
 
 import torch
@@ -16,6 +18,7 @@ from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
 from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
+from tnlib.pruning.components import scaled
 from tnlib.training.batches import call, parts, select
 from tnlib.training.data import Source
 
@@ -61,11 +64,12 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifie
     so cross terms between samples cancel, and ``J Jᴴ`` and ``Jᵀ conj(J)`` give the two moments.
     That takes ordinary backward passes, whatever the network and whatever surrounds it.
     """
-    ends = [bond[0] for bond in bonds]
+    ends = [end for bond in bonds for end in (bond if len(bond) > 2 else bond[:1])]
     places = [end.node.parameter_slice() for end in ends]
     wholes = list(dict.fromkeys(whole for whole, _ in places))
     cores = [end.as_matrix(end.node.require_tensor().detach()).T for end in ends]
     moments = [torch.zeros((), device="cpu")] * len(ends)
+    energies = {bond[0]: 0.0 for bond in bonds if len(bond) > 2}
     group_size = max(1, _MOST_ELEMENTS // sum(whole.numel() for whole in wholes))
     with in_mode(model, False), torch.enable_grad():
         gradients = _gradients(model, sample, classifies, wholes)
@@ -76,9 +80,17 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifie
                 j = exact(core @ end.as_matrix(grads, 1).conj())
                 sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
                 moments[i] = moments[i] + sides @ sides.mH
+                if end in energies:  # The diagonal holds the effect of each component.
+                    energies[end] += float(j.diagonal(0, 1, 2).abs().square().sum())
     if not all(moment.isfinite().all() for moment in moments):
         raise ValueError("the model's outputs or gradients are NaN or infinite on this data")
-    return [_roots(moment) for moment in moments]
+    roots = dict(zip(ends, map(_roots, moments), strict=True))
+    return [
+        scaled([roots[it][0] for it in bond], energies[bond[0]])
+        if len(bond) > 2
+        else roots[bond[0]]
+        for bond in bonds
+    ]
 
 
 def _roots(moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,7 +107,7 @@ def from_weights(bonds: Sequence[Bond]) -> Factors:
     chains and trees, and an approximation where bonds form loops.
     """
     tensors = {node: exact(node.require_tensor()) for node in nodes_of(bonds)}
-    across = {end: other for bond in bonds for end, other in (bond, bond[::-1])}
+    across = {end: bond[:i] + bond[i + 1 :] for bond in bonds for i, end in enumerate(bond)}
     ends_at: dict[Node, list[End]] = defaultdict(list)
     for end in across:
         ends_at[end.node].append(end)
@@ -104,31 +116,40 @@ def from_weights(bonds: Sequence[Bond]) -> Factors:
     def send(end: End) -> None:
         tensor = tensors[end.node]
         for other in ends_at[end.node]:
-            if other != end and across[other] in sent:
-                tensor = torch.tensordot(tensor, sent[across[other]], ([other.axis], [0]))
+            if other != end and (arrived := [sent[it] for it in across[other] if it in sent]):
+                tensor = torch.tensordot(tensor, reduce(_joint, arrived), ([other.axis], [0]))
                 tensor = tensor.movedim(-1, other.axis)
         factor = normalized(torch.linalg.qr(end.as_matrix(tensor), mode="r").R.T)[0]
         size, rank = factor.shape
         sent[end] = nn.functional.pad(factor, (0, size - rank))
 
     order = _breadth_first(ends_at, across)
-    has_loops = len(bonds) >= len(order)
+    has_loops = len(across) - len(bonds) >= len(order)
     for _ in range(3 if has_loops else 1):
         for direction in (-1, 1):
             for node in list(order)[::direction]:
                 for end in ends_at[node]:
-                    if (order[across[end].node] - order[node]) * direction >= 0:
+                    if any((order[it.node] - order[node]) * direction >= 0 for it in across[end]):
                         send(end)
-    factors = [(sent[first], sent[second]) for first, second in bonds]
-    return [(a / (float((a.T @ b).norm()) or 1.0), b) for a, b in factors]
+    factors = [[sent[end] for end in bond] for bond in bonds]
+    return [
+        scaled([a, b, *more]) if more else (a / (float((a.T @ b).norm()) or 1.0), b)
+        for a, b, *more in factors
+    ]
 
 
-def _breadth_first(ends_at: dict[Node, list[End]], across: dict[End, End]) -> dict[Node, int]:
+def _joint(a: Tensor, b: Tensor) -> Tensor:
+    """Return a factor of the moment of the entrywise product of two independent vectors."""
+    values, vectors = torch.linalg.eigh((a @ a.mH) * (b @ b.mH))
+    return normalized(vectors * values.clamp(min=0).sqrt())[0]
+
+
+def _breadth_first(ends_at: dict[Node, list[End]], across: dict[End, Bond]) -> dict[Node, int]:
     order: dict[Node, int] = {}
     for root in ends_at:
         queue = [root]
         for node in queue:
             if node not in order:
                 order[node] = len(order)
-                queue += [across[end].node for end in ends_at[node]]
+                queue += [it.node for end in ends_at[node] for it in across[end]]
     return order
