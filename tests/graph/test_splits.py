@@ -6,8 +6,7 @@ import torch
 
 import tnlib as tn
 from tests.helpers import assert_near
-from tnlib.linalg.splitting import MODES, split_matrix
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import MODES, Truncation, split_matrix
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 

@@ -10,8 +10,7 @@ from tnlib.graph.axes import AxisLike, Port, check_nodes, is_batch
 from tnlib.graph.contraction import contract, ends_of
 from tnlib.graph.operations import permute
 from tnlib.graph.recorder import apply
-from tnlib.linalg.splitting import check_mode
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, check_mode
 
 if TYPE_CHECKING:
     from tnlib.graph.edge import Edge

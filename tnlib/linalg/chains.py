@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tnlib.kernels.modes import transforming
 from tnlib.linalg.scales import Cores, absorbs_safely, conditioned, mirrored, normalized, with_scale
-from tnlib.linalg.splitting import split_matrix, thin_svd
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, split_matrix, thin_svd
 
 _MOST_LOG = 709.0  # exp() of more than this overflows a double.
 
@@ -26,13 +26,9 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def exact(tensor: Tensor) -> Tensor:
-    """Return ``widened(tensor)`` without its gradient."""
-    return widened(tensor.detach())
-
-
-def copied(tensor: Tensor) -> Tensor:
-    """Return ``exact(tensor)`` in memory of its own."""
-    return exact(tensor).clone()
+    """Return a copy of ``widened(tensor)`` without its gradient."""
+    wide = widened(tensor.detach())
+    return wide.clone() if wide.dtype == tensor.dtype else wide
 
 
 def flattened(core: Tensor) -> Tensor:
@@ -51,17 +47,18 @@ def absorb(matrix: Tensor, core: Tensor) -> Tensor:
 
 
 def split_off(
-    matrix: Tensor, following: Tensor | None, rule: Truncation | None, log_scale: float
+    core: Tensor, following: Tensor | None, rule: Truncation | None, log_scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Return an isometry and the rest of a matrix, truncated by the SVD of ``matrix @ following``.
+    """Return an isometry and the rest of a core, truncated by the SVD of ``core @ following``.
 
     Args:
-        matrix: ``(rows, bond)``.
+        core: ``(..., bond)``. The isometry has the same leading axes.
         following: ``(bond, columns)``, or None for an isometry.
         rule: What to keep; None uses QR and keeps everything.
         log_scale: The scale that the product lacks, which ``rule.cutoff`` takes into account.
     """
-    q, rest = torch.linalg.qr(matrix)  # Unlike an SVD, it is as accurate for a tiny column.
+    q, rest = torch.linalg.qr(core.flatten(0, -2))  # Unlike an SVD, it keeps a tiny column.
+    q = q.reshape(*core.shape[:-1], -1)
     if rule is None:
         return q, rest
     # The triangular factor gives the same singular values at less cost.
@@ -71,47 +68,13 @@ def split_off(
     return q @ u, u.mH @ rest
 
 
-class _Chain:
-    """Conditioned cores with the log scale that each lacks, while their centre moves."""
-
-    def __init__(self, cores: Sequence[Tensor], rescale: bool) -> None:
-        self.cores, self.logs, self.was_lopsided = conditioned(cores)
-        self.rescale, self.removed = rescale, 0.0
-
-    def turn(self) -> None:
-        self.cores, self.logs = mirrored(self.cores), self.logs[::-1]
-
-    def move(self, stop: int, rule: Truncation | None = None, is_centered: bool = False) -> None:
-        """Make the cores before ``stop`` isometries. If all but the first are, that saves a QR."""
-        cores, logs = self.cores, self.logs
-        for i in range(stop):
-            following = None if is_centered else cores[i + 1].flatten(1)
-            lacking = logs[i] + logs[i + 1]
-            q, rest = split_off(cores[i].flatten(0, 1), following, rule, lacking)
-            cores[i] = q.reshape(*cores[i].shape[:2], -1)
-            cores[i + 1], log = normalized(absorb(rest, cores[i + 1]))
-            logs[i : i + 2] = 0.0, 0.0 if self.rescale else lacking + log
-            self.removed += lacking + log if self.rescale else 0.0
-
-    def center_on(self, center: int, rule: Truncation | None = None) -> None:
-        self.move(center, rule)
-        self.turn()
-        self.move(len(self.cores) - 1 - center, rule)
-        self.turn()
-
-    def result(self, center: int) -> tuple[Cores, float]:
-        """Return the cores with a centre of norm 1, and the log scale that they lack."""
-        self.cores[center], log = normalized(self.cores[center])
-        return self.cores, self.removed + sum(self.logs) + log if self.cores[center].any() else 0.0
-
-
 def canonical_form(
     cores: Sequence[Tensor],
     center: int,
-    rule: Truncation | None,
+    rule: Truncation | None = None,
     *,
-    rescale: bool,
-    orthogonalize: bool,
+    rescale: bool = True,
+    orthogonalize: bool = False,
 ) -> tuple[Cores, float]:
     """Return cores that are isometries towards ``center``, and the log scale that they lack.
 
@@ -123,22 +86,29 @@ def canonical_form(
         orthogonalize: Whether to truncate Schmidt values, which do not depend on the gauge. That
             is done in any case if the gauge hides a direction that matters.
     """
-    chain, last = _Chain(cores, rescale), len(cores) - 1
-    if rule is not None and (orthogonalize or chain.was_lopsided):
-        chain.center_on(0)
-        chain.move(last, rule, is_centered=True)
-        chain.turn()
-        chain.move(last - center)
-        chain.turn()
-    else:
-        chain.center_on(center, rule)
-    cores, log_scale = chain.result(center)
+    cores, logs, was_lopsided = conditioned(cores)
+    last, removed = len(cores) - 1, 0.0
+    # Each pass makes the cores before a site isometries, and then turns the chain round.
+    passes = [(center, rule), (last - center, rule)]
+    if is_centered := rule is not None and (orthogonalize or was_lopsided):
+        passes = [(0, None), (last, None), (last, rule), (last - center, None)]
+    for stop, own in passes:
+        for i in range(stop):
+            following = None if is_centered else cores[i + 1].flatten(1)
+            lacking = logs[i] + logs[i + 1]
+            cores[i], rest = split_off(cores[i], following, own, lacking)
+            cores[i + 1], log = normalized(absorb(rest, cores[i + 1]))
+            logs[i : i + 2] = 0.0, 0.0 if rescale else lacking + log
+            removed += lacking + log if rescale else 0.0
+        cores, logs = mirrored(cores), logs[::-1]
+    cores[center], log = normalized(cores[center])
+    log_scale = removed + sum(logs) + log if cores[center].any() else 0.0
     if rule is None or rule == Truncation() or len(cores[0]) == 1:
         return cores, log_scale
     cut, log_cut = _with_closing_bond_cut(cores, rule, 0.0 if rescale else log_scale)
     if len(cut[0]) == len(cores[0]):
         return cores, log_scale
-    cores, log = canonical_form(cut, center, None, rescale=True, orthogonalize=False)
+    cores, log = canonical_form(cut, center)
     return cores, log_scale + log_cut + log
 
 
@@ -148,10 +118,8 @@ def _with_closing_bond_cut(cores: Cores, rule: Truncation, log_scale: float) -> 
         return [cores[0].diagonal(0, 0, 2).sum(1).view(1, -1, 1)], 0.0
     half = len(cores) // 2
     last = len(cores) - half - 1
-    turned = [*cores[half:], *cores[:half]]
-    turned, log = canonical_form(turned, last, None, rescale=True, orthogonalize=False)
-    q, rest = split_off(turned[last].flatten(0, 1), None, rule, log_scale + log)
-    turned[last] = q.reshape(*turned[last].shape[:2], -1)
+    turned, log = canonical_form([*cores[half:], *cores[:half]], last)
+    turned[last], rest = split_off(turned[last], None, rule, log_scale + log)
     turned[last + 1] = absorb(rest, turned[last + 1])
     return [*turned[last + 1 :], *turned[: last + 1]], log
 
@@ -176,9 +144,8 @@ def relative_distance(vectors: Sequence[Tensor], logs: Sequence[float]) -> float
     (a, log_a), (b, log_b) = map(normalized, vectors)
     if not a.any():
         return math.inf if b.any() else 0.0
-    difference, log = normalized(
-        b * math.exp(min(logs[1] - logs[0] + log_b - log_a, _MOST_LOG)) - a
-    )
+    ratio = math.exp(min(logs[1] - logs[0] + log_b - log_a, _MOST_LOG))
+    difference, log = normalized(b * ratio - a)
     return math.exp(log) if difference.any() else 0.0
 
 
@@ -201,9 +168,8 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
         parts = shared_triangle(*[state.flatten(1) for state in longer])
         states = [a.unflatten(1, b.shape[1:]) for a, b in zip(parts, longer, strict=True)]
     traces = [state.diagonal(0, 1, 2).sum(1) for state in states]
-    return relative_distance(
-        traces, [0.0, math.fsum([*second_logs, *[-log for log in first_logs]])]
-    )
+    lacking = math.fsum([*second_logs, *[-log for log in first_logs]])
+    return relative_distance(traces, [0.0, lacking])
 
 
 def entropy(cores: Sequence[Tensor], stop: int) -> tuple[Tensor, Tensor]:
@@ -256,10 +222,9 @@ def univocal_form(cores: Sequence[Tensor], noise: float) -> Cores:
 
     Schmidt values below ``noise`` count as zero.
     """
-    cores, log_scale = canonical_form(
-        cores, len(cores) - 1, Truncation(cutoff=noise), rescale=True, orthogonalize=True
-    )
-    for i in range(len(cores) - 1):
+    last, rule = len(cores) - 1, Truncation(cutoff=noise)
+    cores, log_scale = canonical_form(cores, last, rule, orthogonalize=True)
+    for i in range(last):
         rest, basis = cores[i].flatten(0, 1), []
         for _ in range(cores[i].shape[2]):
             # The rows' lengths do not depend on the rotation that is still free.
@@ -296,10 +261,10 @@ def closed_ends(left: Tensor, cores: Sequence[Tensor], right: Tensor) -> tuple[C
 
 def direct_sum(first: Sequence[Tensor], second: Sequence[Tensor], is_open: bool) -> Cores:
     """Return the cores of the sum of two chains. Their bonds add up."""
-    cores = []
-    for a, b in zip(first, second, strict=True):
-        top = torch.nn.functional.pad(a, (0, b.shape[2], 0, 0, 0, len(b)))
-        cores.append(top + torch.nn.functional.pad(b, (a.shape[2], 0, 0, 0, len(a), 0)))
+    cores = [
+        pad(a, (0, b.shape[2], 0, 0, 0, len(b))) + pad(b, (a.shape[2], 0, 0, 0, len(a), 0))
+        for a, b in zip(first, second, strict=True)
+    ]
     if is_open:
         cores[0] = cores[0].sum(0, keepdim=True)
         cores[-1] = cores[-1].sum(2, keepdim=True)

@@ -7,17 +7,68 @@ differentiable at all, exact.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
+from tnlib.compiler.ops import Side, SplitMode
 from tnlib.kernels.modes import transforming
-from tnlib.linalg.truncation import Truncation
 
-MODES = ("svd", "svdr", "qr", "rq")
+MODES: tuple[SplitMode, ...] = get_args(SplitMode)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Truncation:
+    """How many singular values to keep. The tightest limit wins, and one always survives.
+
+    Attributes:
+        rank: The most to keep.
+        cum_percentage: Keep the fewest whose sum reaches this share of the total. Values are
+            summed, not squared, and their scale does not matter.
+        cutoff: Keep those that are at least this large.
+
+    Example:
+        >>> Truncation(cum_percentage=0.75).n_kept(torch.tensor([4.0, 2.0, 1.0, 1.0]))
+        2
+    """
+
+    rank: int | None = None
+    cum_percentage: float | None = None
+    cutoff: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.rank is not None and (not isinstance(self.rank, Integral) or self.rank < 1):
+            raise ValueError(f"rank must be an integer of at least 1, got {self.rank!r}")
+        if self.cum_percentage is not None and not 0 < self.cum_percentage <= 1:
+            raise ValueError(f"cum_percentage must be in (0, 1], got {self.cum_percentage}")
+        if self.cutoff is not None and not self.cutoff >= 0:
+            raise ValueError(f"cutoff must be at least 0, got {self.cutoff}")
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether the rank depends on the singular values, and not on shapes alone."""
+        return self.cum_percentage is not None or self.cutoff is not None
+
+    def n_kept(self, spectrum: Tensor, scale: float = 1.0) -> int:
+        """Return the rank for ``scale * spectrum``, which descends along its last axis.
+
+        With batch axes, each rule keeps what its most demanding sample needs.
+        """
+        limits = [spectrum.shape[-1], self.rank or spectrum.shape[-1]]
+        if self.reads_values and spectrum.numel():
+            values = spectrum.detach().cpu().double().numpy()
+            if self.cum_percentage is not None:
+                running = values.cumsum(-1)
+                short = running < self.cum_percentage * running[..., -1:]
+                limits.append(short.sum(-1).max() + 1)
+            if self.cutoff is not None:
+                limits.append(max(1, (values * scale >= self.cutoff).sum(-1).max()))
+        return int(min(limits))
 
 
 def check_mode(mode: str, rule: Truncation, allowed: tuple[str, ...] = MODES) -> None:
@@ -28,7 +79,7 @@ def check_mode(mode: str, rule: Truncation, allowed: tuple[str, ...] = MODES) ->
         raise ValueError(f"mode {mode!r} cannot truncate; use mode 'svd' with {rule}")
 
 
-def _factorize(function: Callable[[Tensor], Any], matrix: Tensor) -> list[Tensor]:
+def _factorize(function: Callable[[Tensor], Sequence[Tensor]], matrix: Tensor) -> list[Tensor]:
     """Factorize on the CPU for Apple's device, and retry there in float64 after a failure."""
     first = matrix.cpu() if matrix.device.type == "mps" else matrix
     first = first.to(torch.promote_types(matrix.dtype, torch.float32))
@@ -59,7 +110,7 @@ class _Isometry(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Tensor], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(inputs[0], output[0])
         ctx.save_for_forward(inputs[0], output[0])
         ctx.mark_non_differentiable(output[1])
@@ -71,11 +122,8 @@ class _SingularVectors(_Isometry):
     @staticmethod
     def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
         matrix = matrix.nan_to_num(0.0, 0.0, 0.0)  # NaN comes back through Qᴴ A.
-        if (
-            matrix.shape[-2] <= matrix.shape[-1]
-            and matrix.is_cpu
-            and matrix.real.element_size() == 4
-        ):
+        rows, columns = matrix.shape[-2:]
+        if rows <= columns and matrix.is_cpu and matrix.real.element_size() == 4:
             # Squaring in double precision loses nothing that single precision had, and is faster.
             wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
             with suppress(torch.linalg.LinAlgError):
@@ -144,7 +192,9 @@ class _Orthonormal(_Isometry):
         return moved + q @ (lower - lower.mH - inside), None
 
 
-def split_matrix(matrix: Tensor, mode: str, side: str, rule: Truncation) -> tuple[Tensor, Tensor]:
+def split_matrix(
+    matrix: Tensor, mode: SplitMode, side: Side, rule: Truncation
+) -> tuple[Tensor, Tensor]:
     """Return two factors whose product is ``matrix``, or its best truncation under ``rule``.
 
     Args:
@@ -172,7 +222,7 @@ def split_matrix(matrix: Tensor, mode: str, side: str, rule: Truncation) -> tupl
 
 
 def split_tensor(
-    n_batch: int, n_left: int, mode: str, side: str, rule: Truncation, tensor: Tensor
+    n_batch: int, n_left: int, mode: SplitMode, side: Side, rule: Truncation, tensor: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Split ``(*batch, *left, *right)`` into ``(*batch, *left, k)`` and ``(*batch, k, *right)``."""
     batch, left = tensor.shape[:n_batch], tensor.shape[n_batch : n_batch + n_left]

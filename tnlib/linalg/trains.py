@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.modes import can_inspect
-from tnlib.linalg.splitting import split_matrix
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, split_matrix
 
 
 def _norms(core: Tensor, dim: tuple[int, ...]) -> Tensor:
@@ -42,10 +41,8 @@ def tensor_train(
         for site in reversed(range(1, len(cores))):
             lengths = _norms(cores[site], (-2, -1))
             roots = lengths.clamp(min=1e-6 * float(lengths.max()) or 1.0).sqrt()
-            cores[site - 1 : site + 1] = (
-                cores[site - 1] * roots.movedim(-3, -1),
-                cores[site] / roots,
-            )
+            cores[site - 1] = cores[site - 1] * roots.movedim(-3, -1)
+            cores[site] = cores[site] / roots
     if spread or (rest.dtype != tensor.dtype and cores[-1].to(tensor.dtype).isinf().any()):
         norms = _norms(cores[-1], (-3, -2, -1))
         norms = norms.masked_fill(norms == 0, 1)

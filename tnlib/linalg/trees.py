@@ -1,22 +1,21 @@
-"""Canonical forms of trees, as pure functions. A tree is its layers of cores, from leaves to root.
+"""Canonical forms of trees, as pure functions. A tree is its cores, from leaves to root.
 
 A core is ``(*inputs, output)``, and takes the next cores of the layer below in order. It is in
-double precision on the CPU, and of any scale.
+double precision on the CPU, and of any scale. ``counts`` has the number of cores in each layer.
 """
 
 import math
-from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from tnlib.linalg import chains, scales
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.scales import Cores
+from tnlib.linalg.splitting import Truncation
 
-Layers = Sequence[Sequence[Tensor]]
 
-
-def _stacked(layer: Sequence[Tensor]) -> Tensor:
+def _stacked(layer: Cores) -> Tensor:
     """Return a layer as ``(core, *inputs, output)``, filled out with zeros."""
     shape = [max(sizes) for sizes in zip(*[core.shape for core in layer], strict=True)]
     stack = layer[0].new_zeros(len(layer), *shape)
@@ -33,13 +32,14 @@ def _on_inputs(matrices: Tensor, stack: Tensor) -> Tensor:
     return stack.flatten(1, -2)
 
 
-def _balanced(tree: Layers) -> tuple[list[Tensor], list[Tensor], float]:
+def _balanced(cores: Cores, counts: list[int]) -> tuple[Cores, Cores, float]:
     """Return stacks whose subtrees' states have norms near 1, and the exponents that those lack.
 
     The root keeps the relative sizes of its outputs, and lacks the log scale that comes third.
     """
-    stacks, exponents, grams = list[Tensor](), list[Tensor](), None
-    for stack in map(_stacked, tree):
+    stacks, exponents, grams = Cores(), Cores(), None
+    for start, stop in pairwise([0, *accumulate(counts)]):
+        stack = _stacked(cores[start:stop])
         flat, incoming = stack.flatten(1, -2), torch.zeros(len(stack), 1, 1, dtype=torch.float64)
         for below in exponents[-1].view(len(stack), stack.ndim - 2, -1).unbind(1) if stacks else ():
             incoming = (incoming + below[:, None]).view(len(stack), -1, 1)
@@ -54,28 +54,25 @@ def _balanced(tree: Layers) -> tuple[list[Tensor], list[Tensor], float]:
     return stacks, exponents, largest.item() * math.log(2)
 
 
-def _weights(balanced: Sequence[Tensor]) -> list[Tensor]:
+def _weights(balanced: Cores) -> Cores:
     """Return about how much each direction adds to the tree's norm, as ``(core, output)``."""
     weights = [torch.ones(1, balanced[-1].shape[-1], dtype=torch.float64)]
     for stack in balanced[:0:-1]:
         weighted = (stack.flatten(1, -2) * weights[0][:, None]).view(stack.shape)
-        norms = [
-            weighted.movedim(axis, 1).flatten(2).norm(dim=2) for axis in range(1, stack.ndim - 1)
-        ]
+        norms = [weighted.movedim(i, 1).flatten(2).norm(dim=2) for i in range(1, stack.ndim - 1)]
         weights.insert(0, torch.stack(norms, 1).flatten(0, 1))
     return weights
 
 
 def canonical_form(
-    tree: Layers, rule: Truncation | None, *, random_signs: bool
-) -> tuple[list[Tensor], float]:
+    cores: Cores, counts: list[int], rule: Truncation | None, *, random_signs: bool
+) -> tuple[Cores, float]:
     """Return isometries towards the root, from leaves to root, and the log scale that they lack.
 
     Each bond is truncated by the SVD of its two cores as they are. If their gauge hides a direction
     that matters, they are balanced first, and weighted by what lies above.
     """
-    cores = [core for layer in tree for core in layer]
-    balanced, exponents, log_scale = _balanced(tree)
+    balanced, exponents, log_scale = _balanced(cores, counts)
     shares = _weights(balanced)
     is_lopsided = any(map(scales.is_lopsided, exponents[:-1], map(torch.log2, shares)))
     if is_lopsided:
@@ -84,25 +81,23 @@ def canonical_form(
         weights = [row for stack in shares for row in stack]
     else:
         (cores, logs), log_scale = map(list, zip(*map(scales.normalized, cores), strict=True)), 0.0
-    bonds = [
-        (j, axis) for j in range(len(tree[0]), len(cores)) for axis in range(cores[j].ndim - 1)
-    ]
-    for i, (j, axis) in enumerate(bonds):
+    parents = [(j, axis) for j in range(counts[0], len(cores)) for axis in range(cores[j].ndim - 1)]
+    for i, (j, axis) in enumerate(parents):
         parent, lacking = cores[j].movedim(axis, 0), logs[i] + logs[j]
-        following = (parent * weights[j][: parent.shape[-1]] if is_lopsided else parent).flatten(1)
-        q, rest = chains.split_off(cores[i].flatten(0, -2), following, rule, log_scale + lacking)
+        following = parent * weights[j][: parent.shape[-1]] if is_lopsided else parent
+        cores[i], rest = chains.split_off(cores[i], following.flatten(1), rule, log_scale + lacking)
         if random_signs:
             signs = torch.randint(2, (len(rest),)) * 2 - 1
-            q, rest = q * signs, rest * signs[:, None]
+            cores[i], rest = cores[i] * signs, rest * signs[:, None]
         parent, log = scales.normalized(chains.absorb(rest, parent))
-        cores[i], cores[j] = q.reshape(*cores[i].shape[:-1], -1), parent.movedim(0, axis)
-        logs[j] = lacking + log
+        cores[j], logs[j] = parent.movedim(0, axis), lacking + log
     return cores, log_scale + logs[-1] if cores[-1].any() else 0.0
 
 
-def relative_error(original: Layers, other: Layers) -> float:
+def relative_error(original: Cores, other: Cores, counts: list[int]) -> float:
     """Return ``‖other - original‖ / ‖original‖``; see ``chains.relative_error``."""
-    (first, _, first_log), (second, _, second_log) = _balanced(original), _balanced(other)
+    first, _, first_log = _balanced(original, counts)
+    second, _, second_log = _balanced(other, counts)
     states = chains.shared_triangle(first[0].flatten(1, -2), second[0].flatten(1, -2))
     for stacks in zip(first[1:], second[1:], strict=True):
         states = chains.shared_triangle(*map(_on_inputs, states, stacks))

@@ -12,9 +12,8 @@ from tnlib.graph import Node
 from tnlib.graph.network import Explanation
 from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_read, peak
+from tnlib.linalg.born import mixture_cores, sample_chain
 from tnlib.linalg.chains import exact
-from tnlib.linalg.mixtures import mixture_cores
-from tnlib.linalg.sampling import sample_chain
 from tnlib.models.canonical import check_finite
 from tnlib.models.input_weights import weighted
 from tnlib.models.mps import MPS

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.scales import Cores, with_scale
-from tnlib.linalg.splitting import check_mode
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, check_mode
 from tnlib.sizes import span
 
 CanonicalMode = Literal["svd", "svdr", "qr"]
@@ -60,22 +59,22 @@ def rule_for(
     return None if mode == "qr" else rule
 
 
-def rescaled(cores: Cores, log_scale: float, site: int | None, dtype: torch.dtype) -> Cores:
-    """Multiply a scale into one core, or spread it if that is None or should not hold it."""
-    fits = abs(log_scale) < math.log(torch.finfo(dtype).max) / 2
+def rescaled(cores: Cores, log_scale: float, site: int | None, like: Tensor) -> Cores:
+    """Multiply a scale into one core, or spread it if that is None or ``like`` is too narrow."""
+    fits = abs(log_scale) < math.log(torch.finfo(like.dtype).max) / 2
     return with_scale(cores, log_scale, site if fits else None)
 
 
-def narrowed(core: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return a core in a model's dtype and on its device. Raises if it leaves that range."""
-    new, peak = core.to(dtype), core.detach().abs().max().item()
-    vanishes = 0 < peak < torch.finfo(dtype).tiny and core.dtype != dtype
-    if vanishes or not (peak <= torch.finfo(dtype).max or new.isfinite().all()):
-        raise OverflowError(f"the new cores do not fit {dtype}; use a wider dtype")
-    return new.to(device)
+def narrowed(core: Tensor, like: Tensor) -> Tensor:
+    """Return a core with the dtype and device of ``like``. Raises if it leaves that range."""
+    new, limits = core.to(like.dtype), torch.finfo(like.dtype)
+    peak = core.detach().abs().max().item()
+    vanishes = 0 < peak < limits.tiny and core.dtype != like.dtype
+    if vanishes or not (peak <= limits.max or new.isfinite().all()):
+        raise OverflowError(f"the new cores do not fit {like.dtype}; use a wider dtype")
+    return new.to(like.device)
 
 
 def replace_cores(model: TensorNetwork, cores: Mapping[Node, Tensor], like: Tensor) -> None:
-    """Convert cores to the dtype and device of ``like``, and give the model all or none."""
-    dtype, device = like.dtype, like.device
-    model.replace_tensors({node: narrowed(core, dtype, device) for node, core in cores.items()})
+    """Convert cores as ``narrowed`` does, and give the model all or none."""
+    model.replace_tensors({node: narrowed(core, like) for node, core in cores.items()})

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -73,10 +73,8 @@ def closed(
             raise ShapeError(f"tensor {i}, {shapes[i]}, does not fit the next one, {following}")
         is_inexact = a.is_floating_point() or a.is_complex()
         if (a.dtype, a.device) != (b.dtype, b.device) or not is_inexact:
-            raise TypeError(
-                f"tensors need one floating dtype and one device, got {a.dtype} on {a.device} and "
-                f"{b.dtype} on {b.device}"
-            )
+            found = f"{a.dtype} on {a.device} and {b.dtype} on {b.device}"
+            raise TypeError(f"tensors need one floating dtype and one device, got {found}")
     if not is_open and cores[0].shape[n_batches] == 1:
         return cores, check_boundary(boundary)
     return cores, "obc" if is_open else "pbc"
@@ -93,11 +91,9 @@ def compact(cores: Sequence[Tensor], boundary: Boundary, n_batches: int = 0) -> 
 
 def chain_of(network: TensorNetwork, shapes: Sequence[Shape]) -> list[Node]:
     """Add empty nodes ``(left, input, right, *output)`` to a network, joined in a row."""
-    names = ("left", "input", "right", "output")[: len(shapes[0])]
-    nodes: list[Node] = [
-        ParamNode(shape, names, f"mats_env_node_({site})", network)
-        for site, shape in enumerate(shapes)
-    ]
+    names, nodes = ("left", "input", "right", "output"), list[Node]()
+    for site, shape in enumerate(shapes):
+        nodes.append(ParamNode(shape, names[: len(shape)], f"mats_env_node_({site})", network))
     join_chain(nodes, right=2, left=0)
     return nodes
 
@@ -112,7 +108,6 @@ class Chain(EmbeddedNetwork):
 
     _left_node: Node | None = None
     _right_node: Node | None = None
-    _own_site: int | None = None  # The output of a layer, which never shares its core.
 
     def _build(self, shapes: Sequence[Shape], boundary: Boundary) -> None:
         self.boundary, self.n_features = boundary, len(shapes)
@@ -124,10 +119,6 @@ class Chain(EmbeddedNetwork):
             self._right_node = ParamNode(shapes[-1][2:3], ["left"], "right_node", self)
             join_chain([self._left_node, nodes[0]], right=0, left=0)
             join_chain([nodes[-1], self._right_node], right=2, left=0)
-
-    def _shared_sites(self) -> list[int]:
-        sites = range(self.n_features if self._is_uniform else 0)
-        return [site for site in sites if site != self._own_site]
 
     def _by_node(self, cores: Sequence[Tensor]) -> dict[Node, Tensor]:
         """Return the tensor of each node: these cores, and boundary vectors ``(1, 0, ...)``."""
@@ -180,32 +171,29 @@ class Chain(EmbeddedNetwork):
         If the end cores cannot hold the boundary vectors, the scale is spread over all cores.
         """
         (cores, log_scale), like = self._closed(lambda core: core), self._like()
-        cores = with_scale(cores, log_scale) if log_scale else cores
-        if cores[0].dtype != like.dtype:
-            cores = [canonical.narrowed(core, like.dtype, like.device) for core in cores]
+        if log_scale or (cores[0].dtype, cores[0].device) != (like.dtype, like.device):
+            cores = [canonical.narrowed(core, like) for core in with_scale(cores, log_scale)]
         weights = None if self.input_weights is None else self.input_weights.clone()
-        return weighted([core.to(like.device) for core in cores], weights)
+        return weighted(cores, weights)
 
     def flat_cores(self) -> Cores:
         """Return double copies on the CPU, as ``(left, phys, right)``; ``phys`` joins all other axes."""
         canonical.check_factorizable(self, self._mats_env)
-        cores, log_scale = self._closed(chains.copied)
+        cores, log_scale = self._closed(chains.exact)
         return list(map(chains.flattened, with_scale(cores, log_scale) if log_scale else cores))
 
     def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
         """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
-        shaped = starmap(
-            chains.unflattened, zip(cores, [it.shape for it in self._mats_env], strict=True)
-        )
-        canonical.replace_cores(self, self._by_node(list(shaped)), self._like())
+        pairs = zip(cores, self._mats_env, strict=True)
+        shaped = [chains.unflattened(core, node.shape) for core, node in pairs]
+        canonical.replace_cores(self, self._by_node(shaped), self._like())
 
     def aliases(self, conjugate: bool = False) -> list[Node]:
         """Return a stand-in for each site, with dangling inputs, to build other networks from."""
-        if self._left_node is None or self._right_node is None:
+        left, right = self._left_node, self._right_node
+        if left is None or right is None:
             return aliases(self._mats_env, conjugate)
-        first, *sites, last = aliases(
-            [self._left_node, *self._mats_env, self._right_node], conjugate
-        )
+        first, *sites, last = aliases([left, *self._mats_env, right], conjugate)
         sites[0] = first @ sites[0]
         sites[-1] = sites[-1] @ last
         return sites
@@ -252,9 +240,7 @@ class Chain(EmbeddedNetwork):
             before, center, rule, rescale=renormalize, orthogonalize=orthogonalize
         )
         cores = chains.with_random_signs(cores) if mode == "svdr" else cores
-        cores = canonical.rescaled(
-            cores, log_scale, None if renormalize else center, self._like().dtype
-        )
+        cores = canonical.rescaled(cores, log_scale, None if renormalize else center, self._like())
         self.set_flat_cores(cores)
         error = partial(chains.relative_error, before, cores)
         return CanonicalReport(bonds, self.bond_dim, count, self.n_parameters(), error)

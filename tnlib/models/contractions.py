@@ -1,14 +1,17 @@
 """Orders in which models contract, and transfer networks: a chain against a conjugate chain."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from itertools import groupby
+from typing import Literal
 
 from torch import Tensor
 
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node
 from tnlib.graph.wiring import aliases
+
+Form = Literal["value", "unit", "log"]  # As it is, scaled to norm 1, or the logarithm of its size.
 
 
 def product(nodes: Sequence[Node]) -> Node:
@@ -34,12 +37,15 @@ def ordered(node: Node, edges: Sequence[Edge]) -> Node:
     return node.permute(batch + [node.in_which_axis(edge) for edge in edges])
 
 
-def transfer(ket: Sequence[Node], bra: Sequence[Node], traced: Iterable[int]) -> Node:
-    """Sum two chains over the ``traced`` sites. The ket's other inputs stay, and then the bra's."""
-    for site in traced:
-        ket[site]["input"] ^ bra[site]["input"]
-    edges = [edge for node in (*ket, *bra) if (edge := node["input"]).is_dangling()]
-    return ordered(zipped(ket, bra), edges) if edges else zipped(ket, bra)
+def transfer(ket: list[Node], bra: list[Node], traced: list[int] | None, form: Form) -> Node:
+    """Sum two chains over the ``traced`` sites, or all. The ket's other inputs stay, then the bra's."""
+    for site in range(len(ket)) if traced is None else traced:
+        bra[site]["input"] ^ ket[site]["input"]
+    edges = [edge for node in ket + bra if (edge := node["input"]).is_dangling()]
+    result = ordered(zipped(ket, bra), edges) if edges else zipped(ket, bra)
+    if form == "log":
+        return result.log_abs()
+    return result.renormalize() if form == "unit" else result
 
 
 def blocks_of(
@@ -66,8 +72,10 @@ def blocks_of(
     return blocks
 
 
-def applied(operator: Sequence[Node], blocks: Sequence[Node], outputs: Sequence[Edge]) -> Node:
-    """Apply an operator to the ``outputs`` of a chain."""
+def applied(operator: list[Node] | None, blocks: Sequence[Node], outputs: Sequence[Edge]) -> Node:
+    """Contract a chain, with any operator applied to its ``outputs``."""
+    if operator is None:
+        return ordered(product(blocks), outputs)
     _check_sites(operator, outputs)
     wanted, between, order = set(outputs), iter(operator), []
     for block, alias in zip(blocks, aliases(blocks), strict=True):
@@ -80,9 +88,7 @@ def applied(operator: Sequence[Node], blocks: Sequence[Node], outputs: Sequence[
 
 def _check_sites(operator: Sequence[Node], outputs: Sequence[Edge]) -> None:
     if len(operator) != len(outputs):
-        raise ShapeError(
-            f"expected an operator on {len(outputs)} output sites, got one on {len(operator)}"
-        )
+        raise ShapeError(f"expected an operator on {len(outputs)} sites, got {len(operator)}")
 
 
 def marginal(
@@ -98,20 +104,19 @@ def marginal(
     """
     if matrices is not None and operator is not None:
         raise ValueError("give embedding_matrices or mpo, not both")
-    middle = list(operator or ())
     if matrices is not None:
         each = [matrices] * len(outputs) if isinstance(matrices, Tensor) else matrices
-        middle = [Node(axes_names=("input", "output"), tensor=matrix).alias() for matrix in each]
-    if matrices is not None or operator is not None:
-        _check_sites(middle, outputs)
+        operator = [Node(axes_names=("input", "output"), tensor=matrix).alias() for matrix in each]
+    if operator is not None:
+        _check_sites(operator, outputs)
     bra, ket = aliases(blocks, conjugate=True), aliases(blocks)
-    wanted, between, order = set(outputs), iter(middle), []
+    wanted, between, order = set(outputs), iter(operator or ()), []
     for block, top, bottom in zip(blocks, bra, ket, strict=True):
         order.append(top)
         for axis, edge in zip(bottom.axes, block.edges, strict=True):
             if axis.is_batch():
                 axis.name = "ket_batch"
-            elif edge in wanted and middle:
+            elif edge in wanted and operator:
                 order.append(next(between))
                 top[axis.num] ^ order[-1]["input"]
                 order[-1]["output"] ^ bottom[axis.num]
@@ -119,6 +124,4 @@ def marginal(
                 top[axis.num] ^ bottom[axis.num]
         order.append(bottom)
     result = product(order)
-    return result.permute(
-        sorted(result.axes, key=lambda axis: (axis.name.startswith("ket"), axis.name))
-    )
+    return result.permute(sorted(result.axes, key=lambda it: (it.name.startswith("ket"), it.name)))

@@ -11,9 +11,7 @@ from torch import Tensor
 from tnlib.arguments import saved
 from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
-from tnlib.graph.inputs import Data
 from tnlib.kernels.patches import Sliding, cut_patches
-from tnlib.models.chain import Boundary
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.models.mps import MPS
 from tnlib.models.mps_layer import MPSLayer
@@ -26,7 +24,9 @@ PixelOrder = Literal["flat", "snake"]
 
 _WINDOW = saved("kernel_size", "stride", "padding", "dilation", "mode")
 _CHAIN = saved("in_channels", _WINDOW)
-_FIXED = dict.fromkeys(["n_batches", "n_features", "phys_dim", "in_dim", "out_dim"])  # Not saved.
+# The window and the channels take the place of these arguments.
+_SIZES = "n_batches", "n_features", "n_rows", "n_cols", "phys_dim", "in_dim", "out_dim"
+_FIXED = dict.fromkeys(_SIZES)
 
 
 class Window:
@@ -70,9 +70,7 @@ class Convolutional(EmbeddedNetwork):
         super().__init__(*args, **options)
         self.window, self.mode = window, self._checked(mode)
         if window.area != self.n_inputs:
-            raise ShapeError(
-                f"the network has {self.n_inputs} inputs, but a patch is {window.kernel_size}"
-            )
+            raise ShapeError(f"a patch {window.kernel_size} does not fit {self.n_inputs} inputs")
         self.in_channels = self._input_edges()[0].size()
 
     def _checked(self, mode: PixelOrder) -> PixelOrder:
@@ -95,13 +93,13 @@ class Convolutional(EmbeddedNetwork):
         outputs = outputs.reshape(*patches.shape[:3], *outputs.shape[1:])
         return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
-    def _vectors(self, x: Data) -> Tensor | None:
+    def _vectors(self, x: object) -> Tensor | None:
         patches = self._patches(x[:8], None) if isinstance(x, Tensor) else None
         return None if patches is None else super()._vectors(patches.flatten(0, 2))
 
 
 class ConvMPS(Convolutional, MPS):
-    """A sliding ``MPS``; see ``Convolutional``. Other keywords are those of ``MPS``."""
+    """A sliding ``MPS``; see ``Convolutional``. Then come ``boundary`` and the keywords of ``MPS``."""
 
     saved_arguments = saved(MPS.saved_arguments, _CHAIN, **_FIXED)
 
@@ -113,38 +111,27 @@ class ConvMPS(Convolutional, MPS):
         stride: Sizes = 1,
         padding: Sizes = 0,
         dilation: Sizes = 1,
-        boundary: Boundary = "obc",
-        *,
+        *args: object,
         mode: PixelOrder = "flat",
         **options: object,
     ) -> None:
         window = Window(kernel_size, stride, padding, dilation)
-        super().__init__(window, mode, window.area, in_channels, bond_dim, boundary, **options)
+        sizes = window.area, in_channels, bond_dim
+        Convolutional.__init__(self, window, mode, *sizes, *args, **options)
 
 
 class ConvUMPS(Convolutional, UMPS):
-    """A sliding ``UMPS``; see ``Convolutional``. Other keywords are those of ``UMPS``."""
+    """A sliding ``UMPS``. It takes the arguments of ``ConvMPS``, without ``boundary``."""
 
     saved_arguments = saved(UMPS.saved_arguments, _CHAIN, **_FIXED)
-
-    def __init__(
-        self,
-        in_channels: int,
-        bond_dim: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        *,
-        mode: PixelOrder = "flat",
-        **options: object,
-    ) -> None:
-        window = Window(kernel_size, stride, padding, dilation)
-        super().__init__(window, mode, window.area, in_channels, bond_dim, **options)
+    __init__ = ConvMPS.__init__
 
 
 class ConvMPSLayer(Convolutional, MPSLayer):
-    """A sliding ``MPSLayer``; see ``Convolutional``. Other keywords are those of ``MPSLayer``."""
+    """A sliding ``MPSLayer``; see ``Convolutional``.
+
+    After ``dilation`` come ``out_position``, ``boundary``, and the keywords of ``MPSLayer``.
+    """
 
     saved_arguments = saved(MPSLayer.saved_arguments, _CHAIN, "out_channels", **_FIXED)
     out_channels = MPSLayer.out_dim
@@ -158,40 +145,21 @@ class ConvMPSLayer(Convolutional, MPSLayer):
         stride: Sizes = 1,
         padding: Sizes = 0,
         dilation: Sizes = 1,
-        out_position: int | None = None,
-        boundary: Boundary = "obc",
-        *,
+        *args: object,
         mode: PixelOrder = "flat",
         **options: object,
     ) -> None:
         window = Window(kernel_size, stride, padding, dilation)
         sizes = window.area + 1, in_channels, out_channels, bond_dim
-        super().__init__(window, mode, *sizes, out_position, boundary, **options)
+        Convolutional.__init__(self, window, mode, *sizes, *args, **options)
 
 
 class ConvUMPSLayer(Convolutional, UMPSLayer):
-    """A sliding ``UMPSLayer``; see ``Convolutional``. Other keywords are those of ``UMPSLayer``."""
+    """A sliding ``UMPSLayer``. It takes the arguments of ``ConvMPSLayer``, without ``boundary``."""
 
     saved_arguments = saved(UMPSLayer.saved_arguments, _CHAIN, "out_channels", **_FIXED)
     out_channels = MPSLayer.out_dim
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        bond_dim: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        out_position: int | None = None,
-        *,
-        mode: PixelOrder = "flat",
-        **options: object,
-    ) -> None:
-        window = Window(kernel_size, stride, padding, dilation)
-        sizes = window.area + 1, in_channels, out_channels, bond_dim
-        super().__init__(window, mode, *sizes, out_position, **options)
+    __init__ = ConvMPSLayer.__init__
 
 
 class ConvTree(Convolutional, Tree):
@@ -225,9 +193,7 @@ class ConvUTree(Convolutional, UTree):
 class ConvPEPS(Convolutional, PEPS):
     """A sliding ``PEPS``; see ``Convolutional``. Other keywords are those of ``PEPS``."""
 
-    saved_arguments = saved(
-        PEPS.saved_arguments, _CHAIN, n_rows=None, n_cols=None, mode=None, **_FIXED
-    )
+    saved_arguments = saved(PEPS.saved_arguments, _CHAIN, mode=None, **_FIXED)
     _modes = ("flat",)  # A grid takes its pixels as they lie.
 
     def __init__(

@@ -26,9 +26,7 @@ def probe(embedding: EmbeddingLike) -> Tensor:
     with torch.no_grad():
         vectors = embedding(torch.linspace(0, 1, 1025, device=like.device, dtype=like.dtype)[None])
     if vectors.shape[:-1] != (1, 1025):
-        raise ShapeError(
-            f"an embedding must map (batch, n) to (batch, n, dim), got {vectors.shape}"
-        )
+        raise ShapeError(f"an embedding must map (batch, n) to (batch, n, d), got {vectors.shape}")
     return vectors[0]
 
 
@@ -60,6 +58,7 @@ class EmbeddedNetwork(TensorNetwork):
     n_inputs: int
     input_weights: Tensor | None
     _is_uniform = False  # Whether the sites share one core.
+    _own_site: int | None = None  # The output of a layer, which never shares its core.
     _centers_start = False  # Whether the default start depends on the mean of the input.
     _start: Tensor | None = None  # A copy of that start, for as long as data may replace it.
 
@@ -83,6 +82,12 @@ class EmbeddedNetwork(TensorNetwork):
         if edges := self._input_edges():
             super().set_data_nodes(edges, self.n_batches)
 
+    def _inputs(self) -> list[Node]:
+        """Return the data nodes, for ``contract``."""
+        if self.n_inputs and not self.data_nodes:
+            raise ValueError(f"the {type(self).__name__} has inputs, so it needs data")
+        return list(self.data_nodes.values())
+
     def _check_embedding(self, dims: Sequence[int], weights: Tensor | None = None) -> None:
         """Raise unless sites of these sizes take what the embedding and ``weights`` give."""
         dim, sizes = embedding_dim(self.embedding), sorted(set(dims))
@@ -90,22 +95,20 @@ class EmbeddedNetwork(TensorNetwork):
             if not isinstance(weights, Tensor):
                 raise TypeError(f"input_weights must be a tensor, got {type(weights).__name__}")
             if weights.ndim not in (1, 2) or set(sizes) - {weights.numel()}:
-                shape = tuple(weights.shape)
-                raise ShapeError(
-                    f"input_weights of shape {shape} do not fit inputs of sizes {sizes}"
-                )
+                raise ShapeError(f"input_weights {tuple(weights.shape)} do not fit inputs {sizes}")
             sizes = [weights.shape[-1]]
         if dim is not None and set(sizes) - {dim}:
             raise ShapeError(f"the embedding has {dim} components, but inputs have {sizes}")
 
-    def _init_cores(
-        self, cores: Mapping[Node, Tensor], packed: bool, apart: Node | None = None
-    ) -> None:
-        """Store the first tensors. In a uniform model, all nodes but ``apart`` share one."""
-        tensors = dict[Node, Tensor | Node](cores)
-        if self._is_uniform and (shared := [it for it in self.nodes.values() if it is not apart]):
-            tensors |= dict.fromkeys(shared[1:], shared[0])
-        self.init_tensors(tensors, packed)
+    def _shared_sites(self) -> list[int]:
+        """Return the places, among the leaf nodes, of those that have one core."""
+        sites = range(len(self.leaf_nodes) if self._is_uniform else 0)
+        return [site for site in sites if site != self._own_site]
+
+    def _init_cores(self, cores: Mapping[Node, Tensor], packed: bool) -> None:
+        """Store the first tensors. Shared sites need one only for the first of them."""
+        nodes, shared = list(self.nodes.values()), self._shared_sites()
+        self.init_tensors({**cores, **{nodes[it]: nodes[shared[0]] for it in shared[1:]}}, packed)
 
     def _summary(self) -> InputSummary:
         """Describe the embedding's vectors, if there is one."""
@@ -123,9 +126,9 @@ class EmbeddedNetwork(TensorNetwork):
 
     def _started(self, weights: Tensor | None, is_default: bool) -> None:
         """Take the ``input_weights`` of new cores, and note whether ``adapt_to`` may replace both."""
-        like = self._like().real
+        like = self._like()
         if weights is not None:
-            dtype = self._like().dtype if weights.is_complex() else like.dtype
+            dtype = like.dtype if weights.is_complex() else like.dtype.to_real()
             weights = weights.detach().to(dtype, copy=True).to(like.device)
         self.input_weights = weights
         can_adapt = is_default and (self.embedding is None or self._centers_start)
@@ -136,15 +139,13 @@ class EmbeddedNetwork(TensorNetwork):
         return torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu()
 
     def _is_new(self) -> bool:
-        """Return whether the model is still its default start, and free to leave it.
-
-        Torch reports no write through ``.data`` or NumPy, so only the values can tell.
-        """
-        if self._start is None:
+        """Return whether the model is still its default start, and free to leave it."""
+        # Torch reports no write through .data or NumPy, so only the values can tell.
+        if self._start is None or not torch.equal(self._start, self._own_values()):
+            vars(self)["_start"] = None
             return False
         wholes = (node.parameter_slice()[0] for node in self.leaf_nodes.values())
-        is_free = all(isinstance(it, nn.Parameter) and it.requires_grad for it in wholes)
-        return is_free and torch.equal(self._start, self._own_values())
+        return all(isinstance(it, nn.Parameter) and it.requires_grad for it in wholes)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         super()._apply(fn, recurse)
@@ -153,15 +154,16 @@ class EmbeddedNetwork(TensorNetwork):
             vars(self)["_start"] = None if like.is_meta else self._start.to(like.dtype)
         return self
 
-    def adapt_to(self, x: Data) -> None:
+    def adapt_to(self, x: object) -> None:
         """Fit the default start to a batch of input, if the model is still new.
 
         ``fit`` calls this. A model that was trained, loaded, given tensors, pruned or edited stays
         as it is. The parameters stay the same objects.
         """
-        vectors = self._vectors(x) if self._is_new() else None
-        if vectors is None or ((vectors[:, 0] == 1).all() and not self._centers_start):
-            self._start = None if vectors is not None else self._start
+        if not self._is_new() or (vectors := self._vectors(x)) is None:
+            return
+        if (vectors[:, 0] == 1).all() and not self._centers_start:
+            vars(self)["_start"] = None  # The start suits this input as it is.
             return
         embeds = self.embedding is not None
         inputs = self._summary().measured_on(vectors) if embeds else summarize(vectors)
@@ -173,7 +175,7 @@ class EmbeddedNetwork(TensorNetwork):
                 node.require_tensor().copy_(core)
         self._started(inputs.input_weights, is_default=False)
 
-    def _vectors(self, x: Data) -> Tensor | None:
+    def _vectors(self, x: object) -> Tensor | None:
         """Return a batch as ``(vector, dim)``, or None unless it fits and has one kind of those."""
         if isinstance(x, list | tuple) and len({part.shape for part in x}) == 1:
             x = torch.stack(list(x), -2)
@@ -195,16 +197,11 @@ class EmbeddedNetwork(TensorNetwork):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         metadata, *_, errors = rest
         before, n_errors = (self.input_weights, self._start), len(errors)
-        weights, has_cores = (
-            state.get(prefix + "input_weights"),
-            self._has_all_tensors(state, prefix),
-        )
-        # Parameters alone say nothing of buffers, and nothing else tells them from unpacked cores.
-        is_whole = has_cores and ("version" in metadata or prefix + "weight_shapes" in state)
-        if weights is not None or has_cores:
-            self._started(
-                weights if weights is not None or is_whole else before[0], is_default=False
-            )
+        weights = state.get(prefix + "input_weights")
+        if weights is not None or self._has_all_tensors(state, prefix):
+            # Parameters alone say nothing of buffers. Unless packed, only metadata tells them apart.
+            is_whole = "version" in metadata or prefix + "weight_shapes" in state
+            self._started(before[0] if weights is None and not is_whole else weights, False)
         super()._load_from_state_dict(state, prefix, *rest)
         if len(errors) > n_errors:
             self.input_weights, self._start = before
@@ -214,9 +211,7 @@ class EmbeddedNetwork(TensorNetwork):
         if self.embedding is not None and data is not None:
             data = self._flattened(data)
             if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
-                raise TypeError(
-                    "expected floating-point input, got torch.uint8; divide pixels by 255"
-                )
+                raise TypeError("expected floating-point input, got uint8; divide pixels by 255")
             data = self.embedding(data)
         return data if self.input_weights is None else divided(data, self.input_weights)
 
@@ -236,9 +231,7 @@ class EmbeddedNetwork(TensorNetwork):
         return self._replay("contract", self.embed(data), *args, **options)
 
     def extra_repr(self) -> str:
-        size, weights = f"parameters={self.n_parameters():,}", self.input_weights
-        if weights is None or weights.is_meta:
-            return size
-        return (
-            f"{size}, input_weights=[{', '.join(f'{w:.4g}' for w in weights.flatten().tolist())}]"
-        )
+        text, weights = f"parameters={self.n_parameters():,}", self.input_weights
+        values = [] if weights is None or weights.is_meta else weights.flatten().tolist()
+        shown = ", ".join(f"{value:.4g}" for value in values)
+        return f"{text}, input_weights=[{shown}]" if shown else text

@@ -161,16 +161,14 @@ class MPO(Chain):
             mps: An ``MPSData`` or ``MPS`` to act on, instead of data: call ``mpo(mps=states)``.
         """
         cores = self.aliases()
-        if mps is None:
-            inputs = aliases(list(self.data_nodes.values()))
+        if mps is not None and mps.phys_dim != self.in_dim:
+            raise ShapeError(f"expected states with phys_dim {self.in_dim}, got {mps.phys_dim}")
+        if isinstance(mps, MPS):
+            inputs, name = mps.aliases(), "input"
         else:
-            if mps.phys_dim != self.in_dim:
-                raise ShapeError(f"expected states with phys_dim {self.in_dim}, got {mps.phys_dim}")
-            inputs = mps.aliases() if isinstance(mps, Chain) else aliases(mps.mats_env)
-        if not inputs:
-            raise ValueError("an MPO needs data, or mps=")
+            inputs, name = aliases(self._inputs() if mps is None else mps.mats_env), "feature"
         for core, node in zip(cores, inputs, strict=True):
-            core["input"] ^ node["input" if isinstance(mps, Chain) else "feature"]
+            core["input"] ^ node[name]
         sites = [core @ node for core, node in zip(cores, inputs, strict=True)]
         result = ordered(halved(sites), [core["output"] for core in cores])
         return result.renormalize(axis=range(-len(cores), 0)) if renormalize else result

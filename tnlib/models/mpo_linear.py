@@ -15,8 +15,8 @@ from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.node import Device
 from tnlib.graph.wiring import aliases
 from tnlib.linalg import chains
+from tnlib.linalg.splitting import Truncation
 from tnlib.linalg.trains import tensor_train
-from tnlib.linalg.truncation import Truncation
 from tnlib.models.canonical import check_factorizable, replace_cores
 from tnlib.models.chain import Chain, chain_of
 from tnlib.models.contractions import ordered, product
@@ -90,9 +90,8 @@ class MPOLinear(TensorNetwork):
         sizes = [a * b for a, b in zip(self.in_shape, self.out_shape, strict=True)]
         most = [min(math.prod(sizes[:i]), math.prod(sizes[i:])) for i in range(1, count)]
         ranks = list(map(min, per_site("rank", rank, count - 1), most))
-        std = (3 * in_features * math.prod(ranks)) ** (
-            -0.5 / count
-        )  # As large as nn.Linear starts.
+        # The weight gets the variance that nn.Linear's has.
+        std = (3 * in_features * math.prod(ranks)) ** (-0.5 / count)
         shapes = list(zip([1, *ranks], self.in_shape, [*ranks, 1], self.out_shape, strict=True))
         check_total(sum(map(math.prod, shapes)))
         self.cores = chain_of(self, shapes)
@@ -142,14 +141,13 @@ class MPOLinear(TensorNetwork):
     def flat_cores(self) -> list[Tensor]:
         """Return double copies on the CPU, as ``(left, input * output, right)``."""
         check_factorizable(self, self.cores)
-        return [chains.flattened(chains.copied(core)) for core in self.tensors]
+        return [chains.flattened(chains.exact(core)) for core in self.tensors]
 
     def set_flat_cores(self, cores: Sequence[Tensor]) -> None:
         """Take cores in the form of ``flat_cores``, with any bond sizes. All or nothing."""
         pairs = zip(self.cores, cores, strict=True)
-        replace_cores(
-            self, {node: chains.unflattened(it, node.shape) for node, it in pairs}, self._like()
-        )
+        new = {node: chains.unflattened(core, node.shape) for node, core in pairs}
+        replace_cores(self, new, self._like())
 
     def n_parameters(self) -> int:
         """Return the number of weights, with the bias."""
@@ -170,10 +168,9 @@ class MPOLinear(TensorNetwork):
 
     def contract(self) -> Node:
         """Return the output without the bias, ``(batch, 1, *out_shape, 1)``."""
-        cores, result = self.cores, product([*self.data_nodes.values(), *self.cores])
-        return ordered(
-            result, [cores[0]["left"], *[it["output"] for it in cores], cores[-1]["right"]]
-        )
+        cores = self.cores
+        edges = [cores[0]["left"], *[core["output"] for core in cores], cores[-1]["right"]]
+        return ordered(product([*self.data_nodes.values(), *cores]), edges)
 
     def _example(self) -> list[Tensor]:
         return [self._like().new_zeros(1, *self.in_shape)]
@@ -182,9 +179,7 @@ class MPOLinear(TensorNetwork):
         """Map ``(*batch, in_features)`` to ``(*batch, out_features)``."""
         check_tensor(x)
         if x.shape[-1:] != (self.in_features,):
-            raise ShapeError(
-                f"expected input of shape (*batch, {self.in_features}), got {tuple(x.shape)}"
-            )
+            raise ShapeError(f"expected input (*batch, {self.in_features}), got {tuple(x.shape)}")
         batch, margin = x.shape[:-1], math.prod(self.in_shape) - self.in_features
         x = nn.functional.pad(x, (0, margin)) if margin else x
         y = self._replay("contract", [x.reshape(math.prod(batch), *self.in_shape)])

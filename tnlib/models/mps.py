@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node
 from tnlib.graph.node import Device
 from tnlib.linalg import chains
+from tnlib.linalg.scales import Cores
 from tnlib.models.canonical import check_finite, replace_cores
 from tnlib.models.chain import Boundary, Chain, closed, core_shapes
-from tnlib.models.contractions import applied, blocks_of, marginal, ordered, product, transfer
+from tnlib.models.contractions import Form, applied, blocks_of, marginal, transfer
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.starts import ChainStart, InputSummary
@@ -88,37 +89,29 @@ class MPS(Chain):
             phys_dim = embedding_dim(embedding) if phys_dim is None else phys_dim
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
         else:
-            _check_unused(options)
-            cores, boundary = closed(tensors, 3, boundary)
-            cores = [core.detach().to(device=device, dtype=dtype) for core in cores]
+            cores, boundary = _given(tensors, boundary, options)
+            cores = [core.to(device=device, dtype=dtype) for core in cores]
             shapes = [tuple(core.shape) for core in cores]
             input_weights = weights_of(tensors) if input_weights is None else input_weights
         self._build(shapes, boundary)
         self.renormalize = renormalize
         self.in_features = _input_sites(len(shapes), in_features, out_features)
         self._check_embedding([shapes[site][1] for site in self._in_features], input_weights)
-        is_default = tensors is None and init_method in (None, "identity")
-        if is_default and input_weights is None:
-            inputs = self._summary()
-        else:
-            inputs = InputSummary(input_weights if is_default else None, input_weights)
+        is_default = tensors is None and input_weights is None and init_method in (None, "identity")
+        inputs = self._summary() if is_default else InputSummary(input_weights, input_weights)
         if tensors is None:
             like = torch.empty(0, device=device, dtype=dtype)
-            cores = self._new_cores(init_method, inputs, options, like)
-        apart = None if self._own_site is None else self._mats_env[self._own_site]
-        self._init_cores(self._by_node(cores), packed, apart)
-        self._started(inputs.input_weights, is_default and input_weights is None and not options)
+            cores = self._chain_start(like).cores(init_method, inputs, options)
+        self._init_cores(self._by_node(cores), packed)
+        self._started(inputs.input_weights, is_default and not options)
 
-    def _new_cores(
-        self, method: str | None, inputs: InputSummary, options: dict[str, float], like: Tensor
-    ) -> list[Tensor]:
-        outputs = [] if method == "unit" and self._own_site is None else self.out_features
+    def _chain_start(self, like: Tensor) -> ChainStart:
         shapes, is_open = [node.shape for node in self._mats_env], self.boundary == "obc"
-        start = ChainStart(shapes, outputs, self._shared_sites(), is_open, like)
-        return start.cores(method or "identity", inputs, options)
+        is_layer = self._own_site is not None
+        return ChainStart(shapes, self.out_features, self._shared_sites(), is_open, is_layer, like)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
-        return self._by_node(self._new_cores(None, inputs, {}, like))
+        return self._by_node(self._chain_start(like).cores(None, inputs, {}))
 
     def initialize(
         self,
@@ -150,20 +143,19 @@ class MPS(Chain):
         if tensors is None:
             self._check_embedding(dims)
             inputs = self._summary() if is_default else InputSummary()
+            cores = self._chain_start(like).cores(init_method, inputs, options)
+            self.replace_tensors(self._by_node(cores))
             weights = inputs.input_weights
-            self.replace_tensors(self._by_node(self._new_cores(init_method, inputs, options, like)))
         else:
-            _check_unused(options)
-            (cores, boundary), weights = closed(tensors, 3, self.boundary), weights_of(tensors)
+            cores, boundary = _given(tensors, self.boundary, options)
+            weights = weights_of(tensors)
             if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
-                raise ShapeError(
-                    f"expected the cores of a {self.boundary} chain with phys_dim {self.phys_dim}"
-                )
+                raise ShapeError(f"expected {self.boundary} cores with phys_dim {self.phys_dim}")
             for a, b in pairwise(self._shared_sites()):
                 if not torch.equal(cores[a], cores[b]):
                     raise ValueError(f"sites {a} and {b} share a core, but their tensors differ")
             self._check_embedding(dims, weights)
-            replace_cores(self, self._by_node([core.detach() for core in cores]), like)
+            replace_cores(self, self._by_node(cores), like)
         self._started(weights, is_default and not options)
 
     @property
@@ -249,10 +241,8 @@ class MPS(Chain):
         renormalize = self.renormalize if renormalize is None else renormalize
         if renormalize and not self.out_features:
             raise ValueError("with no output site, renormalize=True would leave only a sign")
-        if self._in_features and not self.data_nodes:
-            raise ValueError("the model has input sites, so it needs data")
         nodes = [node for node in (self.left_node, *self._mats_env, self.right_node) if node]
-        data = dict(zip(self.in_env, self.data_nodes.values(), strict=True))
+        data = dict(zip(self.in_env, self._inputs(), strict=True))
         blocks = blocks_of(nodes, data, set(self.out_env), renormalize)
         edges = [node["input"] for node in self.out_env]
         operator = None if mpo is None else mpo.aliases()
@@ -260,24 +250,11 @@ class MPS(Chain):
             return marginal(blocks, edges, embedding_matrices, operator)
         if embedding_matrices is not None:
             raise ValueError("embedding_matrices needs marginalize_output=True")
-        return applied(operator, blocks, edges) if operator else ordered(product(blocks), edges)
+        return applied(operator, blocks, edges)
 
-    def _transfer(
-        self,
-        other: "MPS | None",
-        traced: Sequence[int] | None,
-        form: Literal["value", "unit", "log"],
-    ) -> Node:
-        """Sum ``other`` against the conjugate of this state. None stands for itself, and all sites."""
-        bra, ket = self.aliases(conjugate=True), (other or self).aliases()
-        result = transfer(ket, bra, range(len(ket)) if traced is None else traced)
-        return (
-            result
-            if form == "value"
-            else result.log_abs()
-            if form == "log"
-            else result.renormalize()
-        )
+    def _transfer(self, other: "MPS | None", traced: list[int] | None, form: Form) -> Node:
+        """Replayed by the queries. None stands for this state, and for all sites."""
+        return transfer((other or self).aliases(), self.aliases(conjugate=True), traced, form)
 
     def norm(self, log_scale: bool = False) -> Tensor:
         """Return the norm, or its logarithm, which is finite at any length. It has a gradient."""
@@ -314,10 +291,8 @@ class MPS(Chain):
         The Schmidt values are always normalized. With ``renormalize``, the result is a pair of
         the entropy and the logarithm of the norm. Both have gradients.
         """
-        if not 0 <= middle_site < self.n_features - 1:
-            raise ValueError(
-                f"middle_site must be from 0 to {self.n_features - 2}, got {middle_site}"
-            )
+        if not 0 <= middle_site <= (last := self.n_features - 2):
+            raise ValueError(f"middle_site must be from 0 to {last}, got {middle_site}")
         self._check_open("entropy")
         check_finite(self)
         (cores, lacking), like = self._closed(chains.widened), self._like().real
@@ -373,9 +348,11 @@ def _runs(sites: Sequence[int]) -> list[list[int]]:
     return [[site for _, site in run] for _, run in groups]
 
 
-def _check_unused(options: dict[str, float]) -> None:
+def _given(tensors: Sequence[Tensor], boundary: Boundary, options: dict) -> tuple[Cores, Boundary]:
     if options:
         raise TypeError(f"unexpected keywords {sorted(options)}: given tensors are not initialized")
+    cores, boundary = closed(tensors, 3, boundary)
+    return [core.detach() for core in cores], boundary
 
 
 def _input_sites(

@@ -32,11 +32,7 @@ class PEPS(EmbeddedNetwork):
         in_dim: The size of each input's vector.
         bond_dim: The size of the horizontal bonds, and of the vertical ones.
         boundary: ``"obc"`` or ``"pbc"`` for the top and bottom, and for the left and right.
-        n_batches: The number of batch axes of the input.
-        device: Where to create the parameters.
-        dtype: Their dtype.
-        embedding: See ``MPS``.
-        packed: See ``MPS``.
+        n_batches: See ``MPS``, also for the remaining arguments.
     """
 
     saved_arguments = saved(
@@ -118,9 +114,7 @@ class PEPS(EmbeddedNetwork):
         """
         if from_side not in get_args(GridSide):
             raise ValueError(f"from_side must be one of {get_args(GridSide)}, got {from_side!r}")
-        if not self.data_nodes:
-            raise ValueError("a PEPS needs data")
-        data, by_rows = iter(self.data_nodes.values()), from_side in ("up", "down")
+        data, by_rows = iter(self._inputs()), from_side in ("up", "down")
         lines = [[product([node @ next(data)]) for node in row] for row in self.grid]
         lines = lines if by_rows else [list(column) for column in zip(*lines, strict=True)]
         lines = lines[::-1] if from_side in ("down", "right") else lines

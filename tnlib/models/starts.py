@@ -83,17 +83,19 @@ class ChainStart:
         outputs: The sites that take no input, in order.
         shared: The sites that have one core, in order.
         is_open: Whether boundary vectors ``(1, 0, ...)`` close the chain.
+        is_layer: Whether the output is a layer's, and not like the other sites.
     """
 
     shapes: Sequence[Shape]
     outputs: Sequence[int]
     shared: Sequence[int]
     is_open: bool
+    is_layer: bool
     like: Tensor
 
-    def cores(self, method: str, inputs: InputSummary, options: dict[str, float]) -> list[Tensor]:
+    def cores(self, method: str | None, inputs: InputSummary, options: dict) -> list[Tensor]:
         """Return the cores for one of ``METHODS``; see ``MPS.initialize``."""
-        if method not in METHODS:
+        if (method := method or "identity") not in METHODS:
             raise ValueError(f"init_method must be one of {METHODS}, got {method!r}")
         if method not in fills.METHODS:
             fills.check_options(method, options, ("std",))
@@ -102,15 +104,16 @@ class ChainStart:
         center = self.outputs[0] if self.outputs else len(self.shapes) - 1
         outputs = set(self.outputs)  # A core that any input shares is made for inputs.
         outputs = outputs if outputs.issuperset(self.shared) else outputs - set(self.shared)
+        neutral = inputs.neutral if method == "identity" else None
 
         def make(site: int) -> Tensor:
             shape, like = self.shapes[site], self.like
             if method in ("identity", "randn_eye"):
                 core = noise(shape, options.get("std", _NOISE), like)
-                return _plus_identity(core, site in outputs, inputs.neutral)
+                return _plus_identity(core, site in outputs, neutral)
             if method == "canonical":
                 return self._canonical(site, center)
-            if method == "unit" and site not in outputs:
+            if method == "unit" and not (self.is_layer and site in outputs):
                 return _haar(shape[1], shape[0], shape[2], like).transpose(0, 1)
             if method == "unit":
                 return noise(shape, 1.0, like)
@@ -131,13 +134,9 @@ class ChainStart:
         live = core[:1] if self.is_open and site == 0 else core
         live = live[:, :, :1] if self.is_open and site == len(self.shapes) - 1 else live
         left, phys, right = live.shape
-        if site == center:
-            values = noise(live.shape, 1.0, core)
-            values = values / values.norm()
-        else:
-            values = _haar(
-                1, *((left * phys, right) if site < center else (left, phys * right)), core
-            )
+        sides = (left * phys, right) if site < center else (left, phys * right)
+        values = noise(live.shape, 1.0, core) if site == center else _haar(1, *sides, core)
+        values = values / values.norm() if site == center else values
         live.copy_(values.reshape(live.shape) * math.sqrt(phys))
         return core
 
@@ -151,16 +150,14 @@ class ChainStart:
         shape, count = self.shapes[self.shared[0]], len(self.shapes)
         (bond, dim, _), has_output = shape, len(self.shared) < count
         n_lasting = min(bond, max(1 + has_output, bond // 2))
-        rates = torch.cat(
-            [torch.ones(n_lasting), torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting)]
-        )
+        decays = torch.linspace(0, _SLOWEST_DECAY, bond - n_lasting, device="cpu").tolist()
         std = _COUPLING / (inputs.spread * math.sqrt(max(count, _SHORTEST) * bond))
         core = noise(shape, std, self.like)
         core[:n_lasting, :, :n_lasting] /= math.sqrt(count)  # There, the sites' effects add up.
         neutral = inputs.neutral_of(dim).to(core)
         if inputs.mean is not None:
             core -= (inputs.mean.to(core) @ core)[:, None] * neutral[:, None]
-        core += rates.diag().to(core)[:, None] * neutral[:, None]
+        core += core.new_tensor([1.0] * n_lasting + decays).diag()[:, None] * neutral[:, None]
         if not has_output:
             return [core * n_lasting ** (-1 / count)] * count  # So the trace is 1.
         (site,) = set(range(count)) - set(self.shared)

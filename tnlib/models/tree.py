@@ -79,10 +79,10 @@ def _affine_basis(inputs: InputSummary, dim: int) -> Tensor:
     return torch.cat([neutral[None], rows[:pivot], rows[pivot + 1 :]])
 
 
-def _on_inputs(cores: Tensor, inputs: InputSummary) -> Tensor:
-    """Let ``(count, *inputs, output)`` take inputs as they come, and not in the ``_affine_basis``."""
+def _on_inputs(cores: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """Let ``(count, *inputs, output)`` take inputs as they come, given each size's affine basis."""
     for axis, size in enumerate(cores.shape[1:-1], 1):
-        cores = (cores.movedim(axis, -1) @ _affine_basis(inputs, size).to(cores)).movedim(-1, axis)
+        cores = (cores.movedim(axis, -1) @ bases[size].to(cores)).movedim(-1, axis)
     return cores
 
 
@@ -92,11 +92,7 @@ class Tree(EmbeddedNetwork):
     Args:
         sites_per_layer: The number of nodes in each layer, from the inputs to the single root.
         bond_dim: For each layer, the shape of its cores: their inputs, then their output.
-        n_batches: The number of batch axes of the input.
-        device: Where to create the parameters.
-        dtype: Their dtype.
-        embedding: See ``MPS``.
-        packed: See ``MPS``.
+        n_batches: See ``MPS``, also for the remaining arguments.
 
     Example:
         >>> tree = Tree([4, 2, 1], [[2, 2, 3], [3, 3, 4], [4, 4, 10]])
@@ -124,24 +120,23 @@ class Tree(EmbeddedNetwork):
         self.n_inputs = counts[0] * (len(shapes[0]) - 1)
         self.layers: list[list[Node]] = []
         for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
-            names, arity = [*["input"] * (len(shape) - 1), "output"], len(shape) - 1
-            layer: list[Node] = [
-                ParamNode(shape, names, f"tree_node_({depth},{j})", self) for j in range(count)
-            ]
+            axes, arity = [*["input"] * (len(shape) - 1), "output"], len(shape) - 1
+            layer = [ParamNode(shape, axes, f"tree_node_({depth},{j})", self) for j in range(count)]
             for j, child in enumerate(self.layers[-1] if depth else ()):
                 join_chain([child, layer[j // arity]], right=-1, left=j % arity)
-            self.layers.append(layer)
+            self.layers.append([*layer])
         self._init_default(torch.empty(0, device=device, dtype=dtype), packed)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         first, cores = self.layers[0][0], dict[Node, Tensor]()
+        bases = {size: _affine_basis(inputs, size) for size in set(first.shape[:-1])}
         if self._is_uniform and len(self.layers) > 1:
             # The core's output must look like an input, since the same core takes it.
-            core = _on_inputs(_pooling_core(first.shape, like)[None], inputs)[0]
-            return {first: core @ _affine_basis(inputs, first.size(0)).inverse().T.to(core)}
+            core = _on_inputs(_pooling_core(first.shape, like)[None], bases)[0]
+            return {first: core @ bases[first.size(0)].inverse().T.to(core)}
         for layer in self.layers:
             stack = _linear_cores(len(layer), layer[0].shape, layer is self.layers[-1], like)
-            stack = _on_inputs(stack, inputs) if layer[0] is first else stack
+            stack = _on_inputs(stack, bases) if layer[0] is first else stack
             cores.update(zip(layer, stack.unbind(), strict=True))
         return cores
 
@@ -169,9 +164,7 @@ class Tree(EmbeddedNetwork):
 
     def contract(self, inline: bool = False) -> Node:
         """Return ``(*batch, out_dim)``. ``inline`` is ignored; the planner chooses the order."""
-        results = list(self.data_nodes.values())
-        if not results:
-            raise ValueError("a tree needs data")
+        results = self._inputs()
         for layer in self.layers:
             below = iter(results)
             results = [product([node, *islice(below, node.rank - 1)]) for node in layer]
@@ -192,17 +185,14 @@ class Tree(EmbeddedNetwork):
         rule = canonical.rule_for(mode, rank, cum_percentage, cutoff)
         nodes, like = [node for layer in self.layers for node in layer], self._like()
         canonical.check_factorizable(self, nodes)
-        bonds, count = [node.size(-1) for node in nodes[:-1]], self.n_parameters()
-        old = dict(zip(nodes, map(chains.copied, self.read_tensors(nodes)), strict=True))
-        before = [[old[node] for node in layer] for layer in self.layers]
-        cores, log_scale = trees.canonical_form(before, rule, random_signs=mode == "svdr")
-        cores = canonical.rescaled(cores, log_scale, len(cores) - 1, like.dtype)
-        canonical.replace_cores(self, new := dict(zip(nodes, cores, strict=True)), like)
-        error = partial(
-            trees.relative_error, before, [[new[it] for it in row] for row in self.layers]
-        )
-        sizes = [core.shape[-1] for core in cores[:-1]]
-        return CanonicalReport(bonds, sizes, count, self.n_parameters(), error)
+        before, counts = list(map(chains.exact, self.read_tensors(nodes))), self.sites_per_layer
+        cores, log_scale = trees.canonical_form(before, counts, rule, random_signs=mode == "svdr")
+        cores = canonical.rescaled(cores, log_scale, len(cores) - 1, like)
+        size = self.n_parameters()
+        canonical.replace_cores(self, dict(zip(nodes, cores, strict=True)), like)
+        old, new = [[core.shape[-1] for core in it[:-1]] for it in (before, cores)]
+        error = partial(trees.relative_error, before, cores, counts)
+        return CanonicalReport(old, new, size, self.n_parameters(), error)
 
     def extra_repr(self) -> str:
         bonds = span([node.size(-1) for layer in self.layers[:-1] for node in layer])
@@ -229,17 +219,13 @@ def _checked(
 ) -> tuple[list[int], list[list[int]]]:
     counts = [positive("sites_per_layer", count, MOST_SITES) for count in sites_per_layer]
     if counts[-1:] != [1] or len(bond_dim) != len(counts):
-        raise ValueError(
-            f"expected layers that end in one node, and a shape for each, got {counts} and {bond_dim}"
-        )
+        raise ValueError(f"expected one root and a shape per layer, got {counts} and {bond_dim}")
     if not all(isinstance(shape, Sequence) and len(shape) >= 2 for shape in bond_dim):
         raise ValueError(f"each shape needs inputs and an output, got {bond_dim}")
     shapes = [per_site("bond_dim", shape, len(shape)) for shape in bond_dim]
     for (n_below, below), (count, shape) in pairwise(zip(counts, shapes, strict=True)):
         if count * (len(shape) - 1) != n_below or set(shape[:-1]) != {below[-1]}:
-            raise ShapeError(
-                f"{count} cores of shape {shape} cannot take {n_below} cores of shape {below}"
-            )
+            raise ShapeError(f"{count} cores {shape} cannot take {n_below} cores {below}")
     check_total(sum(count * math.prod(shape) for count, shape in zip(counts, shapes, strict=True)))
     positive("the number of nodes", sum(counts), MOST_SITES)
     return counts, shapes

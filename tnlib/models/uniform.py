@@ -17,9 +17,7 @@ from tnlib.sizes import MOST_SITES, positive, single
 
 def _repeated(tensor: Tensor, n_features: int, rank: int = 3) -> list[Tensor]:
     if tensor.ndim != rank or tensor.shape[0] != tensor.shape[2]:
-        raise ShapeError(
-            f"expected a core of {rank} axes with equal bonds, got {tuple(tensor.shape)}"
-        )
+        raise ShapeError(f"expected {rank} axes with equal bonds, got {tuple(tensor.shape)}")
     return [tensor] * positive("n_features", n_features, MOST_SITES)
 
 
@@ -80,9 +78,7 @@ class UMPSLayer(MPSLayer):
         cores = None
         if tensors is not None:
             if len(tensors) != 2:
-                raise ValueError(
-                    f"expected the shared core and the output core, got {len(tensors)} tensors"
-                )
+                raise ValueError(f"expected the shared and the output core, got {len(tensors)}")
             cores = _repeated(tensors[0], n_features)[1:]
             cores.insert(n_features // 2 if out_position is None else out_position, tensors[1])
         sizes = n_features, in_dim, out_dim, bond_dim

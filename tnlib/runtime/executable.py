@@ -13,8 +13,7 @@ from tnlib.compiler.plan import complex_inputs, make_plan, result_sizes
 from tnlib.compiler.watch import Watch
 from tnlib.kernels import KERNELS, bridge, bytecode, implements, scaling
 from tnlib.kernels.magnitudes import LOW, Magnitudes, Report, are_ordinary, judge, measure, merged
-from tnlib.linalg.splitting import split_tensor
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, split_tensor
 
 Calls = Sequence[tuple[Step, tuple[int, ...]]]  # Each step, and the values that it uses up.
 _keys = count()

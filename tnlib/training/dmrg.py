@@ -18,8 +18,7 @@ from tqdm import tqdm
 from tnlib.errors import TrainingError
 from tnlib.linalg.chains import absorb
 from tnlib.linalg.scales import conditioned, mirrored, normalized
-from tnlib.linalg.splitting import thin_svd
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.splitting import Truncation, thin_svd
 from tnlib.models import MPS, BornMachine
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of

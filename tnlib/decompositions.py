@@ -1,7 +1,9 @@
-"""Cores from evaluations of a function, by recursive sketching from samples."""
+"""Turning arrays and functions into the cores of a chain."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,15 +12,70 @@ from tqdm import tqdm
 
 from tnlib.errors import ShapeError
 from tnlib.graph.node import Device
-from tnlib.linalg.chains import exact, relative_distance
-from tnlib.linalg.splitting import thin_svd
-from tnlib.linalg.truncation import Truncation
+from tnlib.linalg.chains import exact, relative_distance, unflattened
+from tnlib.linalg.splitting import Truncation, thin_svd
+from tnlib.linalg.trains import tensor_train
 from tnlib.models import MPS
 from tnlib.models.chain import compact
 from tnlib.sizes import positive
 
+__all__ = ["mat_to_mpo", "tt_rss", "vec_to_mps"]
+
 Function = Callable[[Tensor], Tensor]
+_Feature = tuple[int, Tensor, Tensor]  # Its number, its domain, and the vectors of that.
 _MOST_EVALUATIONS = 10**9  # For one site.
+
+
+def _check(tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        found = getattr(tensor, "dtype", type(tensor))
+        raise TypeError(f"expected a floating-point or complex tensor, got {found}")
+
+
+def vec_to_mps(
+    vec: Tensor,
+    n_batches: int = 0,
+    rank: int | None = None,
+    cum_percentage: float | None = None,
+    cutoff: float | None = None,
+    renormalize: bool = False,
+) -> list[Tensor]:
+    """Split a tensor into the cores of an open ``MPS``, by SVDs from left to right.
+
+    Args:
+        vec: ``(*batch, *phys_dim)``.
+        n_batches: The number of batch axes. They come first in every core, as ``MPSData`` takes them.
+        rank: The most singular values to keep at each bond.
+        cum_percentage: The share of their sum to keep.
+        cutoff: The smallest one to keep.
+        renormalize: Whether to spread the norm evenly over the cores.
+
+    Example:
+        >>> [tuple(core.shape) for core in vec_to_mps(torch.randn(2, 3, 4))]
+        [(2, 2), (2, 3, 4), (4, 4)]
+    """
+    _check(vec)
+    if not 0 <= n_batches < vec.ndim:
+        raise ShapeError(f"expected {n_batches} batch axes and a site, got {tuple(vec.shape)}")
+    rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
+    return compact(tensor_train(vec, n_batches, rule, spread=renormalize), "obc", n_batches)
+
+
+def mat_to_mpo(
+    mat: Tensor,
+    rank: int | None = None,
+    cum_percentage: float | None = None,
+    cutoff: float | None = None,
+    renormalize: bool = False,
+) -> list[Tensor]:
+    """Split ``(in_1, out_1, in_2, out_2, ...)`` into the cores of an open ``MPO``; see ``vec_to_mps``."""
+    _check(mat)
+    if mat.ndim % 2 or not mat.ndim:
+        raise ShapeError(f"expected an input and an output for each site, got {tuple(mat.shape)}")
+    rule = Truncation(rank=rank, cum_percentage=cum_percentage, cutoff=cutoff)
+    shapes = [(1, a, 1, b) for a, b in zip(mat.shape[::2], mat.shape[1::2], strict=True)]
+    cores = tensor_train(mat.reshape(list(map(math.prod, shapes))), 0, rule, spread=renormalize)
+    return compact(list(map(unflattened, cores, shapes)), "obc")
 
 
 def _distinct(ids: Sequence[Tensor]) -> list[Tensor]:
@@ -41,19 +98,17 @@ def _default_domain(values: Tensor, count: int) -> Tensor:
     return distinct[torch.linspace(0, len(distinct) - 1, min(count, len(distinct))).long()]
 
 
+@dataclass
 class _Sketch:
     """Evaluates the function on the start of one sample, a point, and the end of another."""
 
-    def __init__(
-        self, function: Function, samples: Tensor, labels: Tensor, batch_size: int, device: Device
-    ) -> None:
-        self.function, self.samples, self.labels = function, samples, labels
-        self.batch_size, self.device = batch_size, device
+    function: Function
+    samples: Tensor
+    batch_size: int
+    device: Device
 
     def outputs(self, x: Tensor) -> Tensor:
-        y = torch.cat(
-            [self.function(part.to(self.device)).cpu() for part in x.split(self.batch_size)]
-        )
+        y = torch.cat([self.function(it.to(self.device)).cpu() for it in x.split(self.batch_size)])
         if y.ndim > 2 or len(y) != len(x):
             raise ShapeError(f"the function must return (batch, outputs), got {tuple(y.shape)}")
         if not y.isfinite().all():
@@ -61,28 +116,27 @@ class _Sketch:
         return y.view(len(y), -1)
 
     def grid(
-        self, starts: Tensor, feature: int, points: Tensor | None, ends: Tensor, label_at: str
+        self, starts: Tensor, feature: int, points: Tensor | None, ends: Tensor, labels: Tensor
     ) -> Tensor:
-        """Return ``(start, point, end)``. Without ``points``, that axis runs over the outputs."""
+        """Return ``(start, point, end)``, of the outputs ``labels[start, end]``.
+
+        Without ``points``, the middle axis runs over all outputs.
+        """
         n_points, stop = (1, feature) if points is None else (len(points), feature + 1)
         if len(starts) * n_points * len(ends) > _MOST_EVALUATIONS:
-            raise ValueError(
-                f"{len(self.samples):,} sketch samples need too many evaluations; use fewer"
-            )
+            raise ValueError(f"{len(self.samples):,} sketch samples need too many evaluations")
         tails, parts = self.samples[ends, stop:], []
-        for rows in starts.split(max(1, self.batch_size // (n_points * len(ends)))):
+        n_rows = max(1, self.batch_size // (n_points * len(ends)))
+        for rows, own in zip(
+            starts.split(n_rows), labels[:, None, :, None].split(n_rows), strict=True
+        ):
             x = self.samples.new_empty(len(rows), n_points, len(ends), *self.samples.shape[1:])
             x[:, :, :, :feature] = self.samples[rows, None, None, :feature]
             x[:, :, :, stop:] = tails
             if points is not None:
                 x[:, :, :, feature] = points[:, None]
             y = self.outputs(x.flatten(0, 2)).unflatten(0, x.shape[:3])
-            labels = (
-                self.labels[rows].view(-1, 1, 1, 1)
-                if label_at == "start"
-                else self.labels[ends].view(1, 1, -1, 1)
-            )
-            parts.append(y[:, 0].mT if points is None else y.take_along_dim(labels, 3)[..., 0])
+            parts.append(y[:, 0].mT if points is None else y.take_along_dim(own, 3)[..., 0])
         return exact(torch.cat(parts))
 
 
@@ -128,14 +182,12 @@ def tt_rss(
     if rule == Truncation():
         raise ValueError("give rank, cum_percentage or both")
     if sketch_samples.ndim < 2 or 0 in sketch_samples.shape:
-        raise ShapeError(
-            f"expected samples of shape (batch, n_features, ...), got {tuple(sketch_samples.shape)}"
-        )
+        raise ShapeError(f"expected samples (batch, n_features, ...), got {sketch_samples.shape}")
     with torch.no_grad():
         samples = sketch_samples.detach().cpu()
-        sketch = _Sketch(function, samples, samples, positive("batch_size", batch_size), device)
+        sketch = _Sketch(function, samples, positive("batch_size", batch_size), device)
         targets, vectors = sketch.outputs(samples), embedding(samples.to(device)).cpu()
-        sketch.labels = _labels(labels, targets)
+        labels = _labels(labels, targets)
         n_features = samples.shape[1]
         count = positive("domain_multiplier", domain_multiplier) * vectors.shape[2]
         if domain is None:
@@ -148,15 +200,19 @@ def tt_rss(
                 f"{len(domains)} and {position}"
             )
         domains = [points.cpu().to(samples.dtype) for points in domains]
-        bases = [exact(embedding(points[:, None].to(device))[:, 0]) for points in domains]
-        output = position if targets.shape[1] > 1 else None
+        sites: list[_Feature | None] = [
+            (feature, points, exact(embedding(points[:, None].to(device))[:, 0]))
+            for feature, points in enumerate(domains)
+        ]
+        outputs = [position] if targets.shape[1] > 1 else []
+        sites[position:position] = [None] * len(outputs)
         noise = 10 * torch.finfo(targets.dtype).eps
-        cores = _cores(sketch, exact(vectors), domains, bases, output, rule, noise, verbose)
+        cores = _cores(sketch, labels, exact(vectors), sites, rule, noise, verbose)
         dtype = torch.promote_types(targets.dtype, vectors.dtype)
         cores = compact([core.to(dtype) for core in cores], "obc")
         if not return_info:
             return cores
-        model = MPS(tensors=cores, out_features=[] if output is None else [output])
+        model = MPS(tensors=cores, out_features=outputs)
         found = model(vectors.to(dtype)).view(targets.shape)
         error = relative_distance([exact(targets), exact(found)], [0.0, 0.0])
     return cores, {"total_time": time.perf_counter() - started, "val_eps": error}
@@ -174,43 +230,36 @@ def _labels(labels: Tensor | None, targets: Tensor) -> Tensor:
 
 def _cores(
     sketch: _Sketch,
+    labels: Tensor,
     vectors: Tensor,
-    domains: list[Tensor],
-    bases: list[Tensor],
-    output: int | None,
+    sites: list[_Feature | None],
     rule: Truncation,
     noise: float,
     verbose: bool,
 ) -> list[Tensor]:
     """Find each core from ``left @ core = span``, where ``span`` is a basis of that site's sketch."""
-    ids = [column.unique(dim=0, return_inverse=True)[1] for column in sketch.samples.unbind(1)]
-    features: list[int | None] = list(range(len(ids)))
-    if output is not None:
-        ids.insert(output, sketch.labels.unique(return_inverse=True)[1])
-        features.insert(output, None)
+    values = [labels if it is None else sketch.samples[:, it[0]] for it in sites]
+    ids = [column.unique(dim=0, return_inverse=True)[1] for column in values]
     starts, ends = _distinct(ids), _distinct(ids[::-1])[::-1]
     left, cores = vectors.new_ones(len(vectors), 1), []
-    for site, feature in enumerate(tqdm(features, unit="site", disable=not verbose)):
-        rows = starts[site]
-        columns = ends[site + 1]
-        label_at = "start" if site > (output or 0) else "end"
-        if feature is None:
-            span = sketch.grid(rows, site, None, columns, label_at)
-            own = torch.eye(span.shape[1])[sketch.labels]
+    for site, given in enumerate(tqdm(sites, unit="site", disable=not verbose)):
+        rows, columns = starts[site], ends[site + 1]
+        chosen = labels[rows, None] if None in sites[:site] else labels[columns]
+        chosen = chosen.expand(len(rows), len(columns))
+        if given is None:
+            span = sketch.grid(rows, site, None, columns, chosen)
+            own = torch.eye(span.shape[1])[labels]
         else:
-            values = sketch.grid(rows, feature, domains[feature], columns, label_at)
-            dtype = torch.promote_types(values.dtype, bases[feature].dtype)
-            span = torch.linalg.pinv(bases[feature].to(dtype), rtol=noise) @ values.to(dtype)
-            own = vectors[:, feature]
-        if site < len(features) - 1:
+            feature, points, basis = given
+            span, own = sketch.grid(rows, feature, points, columns, chosen), vectors[:, feature]
+            dtype = torch.promote_types(span.dtype, basis.dtype)
+            span = torch.linalg.pinv(basis.to(dtype), rtol=noise) @ span.to(dtype)
+        if site < len(sites) - 1:
             u, spectrum, _ = thin_svd(span.flatten(0, 1))
             kept = min(rule.n_kept(spectrum), max(1, int((spectrum > noise * spectrum[0]).sum())))
             span = u[:, :kept].unflatten(0, span.shape[:2])
         left = left.to(span.dtype)
-        cores.append(
-            (torch.linalg.pinv(left[rows], rtol=noise) @ span.flatten(1)).unflatten(
-                1, span.shape[1:]
-            )
-        )
+        core = torch.linalg.pinv(left[rows], rtol=noise) @ span.flatten(1)
+        cores.append(core.unflatten(1, span.shape[1:]))
         left = (left.unsqueeze(2) * own.unsqueeze(1)).flatten(1) @ cores[-1].flatten(0, 1)
     return cores
