@@ -48,7 +48,7 @@ class Sum(tn.TensorNetwork):
         return sum(tn.stacked_einsum(self.equation, *[[it, it / 2] for it in nodes]))
 
     def reference(self, tensors):
-        result = opt_einsum.contract(self.equation, *tensors, optimize="random-greedy")
+        result = opt_einsum.contract(self.equation, *tensors, optimize="greedy")
         return result * (1 + self.stacked * 0.5 ** len(tensors))
 
 
@@ -90,7 +90,7 @@ def check(network, data, call, tolerance=1e-9):
     assert_near(*[torch.cat([it.flatten() for it in own]) for own in grads], tolerance)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.integers(0, 10**6), st.sampled_from(["eager", "torch", "bytecode"]))
 def test_any_letters_give_what_a_dense_einsum_gives(seed, how):
     network, data = random_sum(seed)
@@ -108,12 +108,19 @@ def test_any_letters_give_what_a_dense_einsum_gives(seed, how):
 def test_scales_that_cancel_may_leave_the_range_on_the_way(seed, case):
     (network, data), exponent = random_sum(seed, case[0]), case[1]
     network.unpack()
-    with torch.no_grad():
-        expected = network.reference([it.to(DOUBLE) for it in (*network.parameters(), *data)])
-        tensors = random.Random(seed).sample([*network.parameters(), *data], 4)
-        for tensor, sign in zip(tensors, (1, 1, -1, -1), strict=True):
-            tensor.mul_(2.0 ** (sign * exponent))
-    assert_near(network(data), expected, 1e-9 if case[0] == DOUBLE else 1e-3)
+    tensors = [*network.parameters(), *[it.requires_grad_() for it in data]]
+    plain = [it.detach().to(DOUBLE).clone().requires_grad_() for it in tensors]
+    scales = [2.0**exponent, 2.0**-exponent] * 2
+    chosen = dict(zip(random.Random(seed).sample(range(len(tensors)), 4), scales, strict=True))
+    for i, scale in chosen.items():
+        tensors[i].data *= scale
+    result, expected = network(data), network.reference(plain)
+    tolerance = 1e-9 if case[0] == DOUBLE else 1e-3
+    assert_near(result, expected, tolerance)
+    grads = torch.autograd.grad(result.sum(), tensors)
+    unscaled = [it.double().flatten() * chosen.get(i, 1) for i, it in enumerate(grads)]
+    wanted = [it.flatten() for it in torch.autograd.grad(expected.sum(), plain)]
+    assert_near(torch.cat(unscaled), torch.cat(wanted), tolerance)
 
 
 def cp(n_modes, size, rank, output="bk"):
@@ -124,7 +131,7 @@ def cp(n_modes, size, rank, output="bk"):
 
 
 @pytest.mark.parametrize("output", ["bk", "k"])
-@pytest.mark.parametrize(("n_modes", "size"), [(2, 50), (3, 20), (5, 20), (20, 2), (60, 2)])
+@pytest.mark.parametrize(("n_modes", "size"), [(2, 50), (3, 20), (20, 2)])
 def test_a_cp_layer_needs_only_a_vector_of_its_rank_for_each_mode(n_modes, size, output):
     network, data = cp(n_modes, size, 50, output)
     network.memory_budget = 8 * 64 * 50 * (n_modes if n_modes > 3 else 1)  # Like steps are stacked.

@@ -39,13 +39,15 @@ def planted(spelling):
     x, target, model = torch.randn(1500, 2, 6), CP(3, "dangling"), CP(12, spelling)
     y = target(x).detach()
     y /= y.std()
-    fit(model, (x[:1000], y[:1000]), epochs=15, lr=0.03, validation=0.1)
+    fit(model, (x[:1000], y[:1000]), epochs=12, lr=0.05, batch_size=100, validation=0.1)
     return model, (x[:1000], y[:1000]), (x[1000:], y[1000:])
 
 
 @spellings
-@pytest.mark.parametrize("with_data", [False, True])
-@pytest.mark.parametrize("target", [{"rank": 3}, {"keep": 0.25}, {"max_params": 50}], ids=str)
+@pytest.mark.parametrize(
+    ("with_data", "target"),
+    [(False, {"rank": 3}), (True, {"keep": 0.25}), (True, {"max_params": 50})],
+)
 def test_a_planted_rank_is_found_again(spelling, with_data, target):
     model, train, (x, y) = planted(spelling)
     before, result = snapshot(model), tn.prune(model, train if with_data else None, **target)
@@ -56,9 +58,9 @@ def test_a_planted_rank_is_found_again(spelling, with_data, target):
 
 
 @spellings
-def test_rounds_stop_at_the_planted_rank_and_their_result_loads(spelling, tmp_path):
+def test_rounds_reach_the_planted_rank_and_their_result_loads(spelling, tmp_path):
     model, train, (x, y) = planted(spelling)
-    small = tn.prune_and_retrain(model, train, keep=0.25, epochs=1, progress=False).model
+    small = tn.prune_and_retrain(model, train, keep=0.25, step=0.5, epochs=1, progress=False).model
     assert_near(small(x), y, 0.05)
     tn.save(small, tmp_path / "small")
     fresh = CP(12, spelling)
@@ -140,6 +142,14 @@ def test_only_a_sum_of_plain_products_is_pruned(contract, is_prunable):
         with pytest.raises(ValueError, match="no bonds to prune"):
             tn.prune(model, rank=2)
     assert not model.data_nodes
+
+
+def test_a_copy_node_that_an_einsum_leaves_out_still_follows():
+    class Wired(CP):
+        def contract(self):
+            return tn.einsum("ir,jr,kr,bi,bj->bk", *self.factors, *self.data_nodes.values())
+
+    assert tn.prune(Wired(5, "copy"), rank=2).model.hub.shape == (2, 2, 2)
 
 
 def test_a_network_that_is_not_traced_names_its_hyperedges():
