@@ -39,54 +39,13 @@ from tnlib.graph.operations import (
 from tnlib.graph.splits import qr, rq, split, svd, svdr
 from tnlib.graph.stacking import stack, stacked_einsum, unbind
 
-__all__ = [
-    "AbstractNode",
-    "Axis",
-    "Block",
-    "Edge",
-    "Factorized",
-    "Node",
-    "ParamNode",
-    "StackNode",
-    "TensorNetwork",
-    "add",
-    "conj",
-    "connect",
-    "contract",
-    "contract_",
-    "contract_between",
-    "contract_between_",
-    "contract_edges",
-    "copy",
-    "disconnect",
-    "div",
-    "einsum",
-    "empty",
-    "entrywise",
-    "get_shared_edges",
-    "log_abs",
-    "mul",
-    "narrow",
-    "ones",
-    "permute",
-    "permute_",
-    "qr",
-    "qr_",
-    "rand",
-    "randn",
-    "renormalize",
-    "rq",
-    "rq_",
-    "split",
-    "split_",
-    "stack",
-    "stacked_einsum",
-    "sub",
-    "svd",
-    "svd_",
-    "svdr",
-    "svdr_",
-    "tprod",
-    "unbind",
-    "zeros",
-]
+__all__ = ["AbstractNode", "Axis", "Edge", "Node", "ParamNode", "StackNode", "TensorNetwork"]
+__all__ += ["copy", "empty", "ones", "rand", "randn", "zeros"]
+__all__ += ["connect", "disconnect", "get_shared_edges"]
+__all__ += ["contract", "contract_between", "contract_edges", "einsum", "tprod"]
+__all__ += ["add", "div", "mul", "sub"]
+__all__ += ["conj", "entrywise", "log_abs", "narrow", "permute", "renormalize"]
+__all__ += ["qr", "rq", "split", "svd", "svdr"]
+__all__ += ["contract_", "contract_between_", "permute_", "qr_", "rq_", "split_", "svd_", "svdr_"]
+__all__ += ["stack", "stacked_einsum", "unbind"]
+__all__ += ["Block", "Factorized"]

@@ -7,6 +7,7 @@ whichever nodes hold them now, so nodes need no pointers to each other.
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -34,34 +35,28 @@ def check_nodes(*nodes: object) -> None:
             raise TypeError(f"expected a Node, got {type(node).__name__}")
 
 
+@dataclass(eq=False, slots=True)
 class Port:
     """One end of an edge.
 
     Attributes:
+        members: For an axis of a stack, the port and size of that axis on each member.
         partner: The other end of its bond, if it has one.
         is_first: Whether its node is the edge's ``node1``.
-        members: For an axis of a stack, the port and size of that axis on each member.
+        owner_ref: The node that made it. Held weakly, so that copying a chain never recurses.
     """
 
-    __slots__ = ("_owner", "is_first", "members", "partner")
-
-    def __init__(self, members: tuple[tuple["Port", int], ...] = ()) -> None:
-        self.partner: Port | None = None
-        self.is_first = True
-        self.members = members
-        self._owner: weakref.ref[Node] | None = None
+    members: tuple[tuple["Port", int], ...] = ()
+    partner: "Port | None" = None
+    is_first: bool = True
+    owner_ref: "weakref.ref[Node] | None" = None
 
     @property
     def owner(self) -> "Node | None":
-        """The node that made this port. Held weakly, so that copying a chain never recurses."""
-        return self._owner() if self._owner else None
-
-    @owner.setter
-    def owner(self, node: "Node") -> None:
-        self._owner = weakref.ref(node)
+        return self.owner_ref() if self.owner_ref else None
 
     def __getstate__(self) -> object:
-        return None, {name: getattr(self, name) for name in self.__slots__} | {"_owner": None}
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"owner_ref": None}
 
     def join(self, other: "Port") -> None:
         self.partner, other.partner = other, self
@@ -81,13 +76,12 @@ class Port:
         )
 
 
+@dataclass(slots=True, unsafe_hash=True)
 class Axis:
     """Position ``num`` on the tensor of ``node``."""
 
-    __slots__ = ("node", "num")
-
-    def __init__(self, node: "Node", num: int) -> None:
-        self.node, self.num = node, num
+    node: "Node"
+    num: int
 
     @property
     def name(self) -> str:
@@ -111,12 +105,6 @@ class Axis:
     def is_batch(self) -> bool:
         """Return whether operations align this axis by name, and its size is free."""
         return is_batch(self.name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Axis) and (other.node, other.num) == (self.node, self.num)
-
-    def __hash__(self) -> int:
-        return hash((self.node, self.num))
 
     def __repr__(self) -> str:
         return f"Axis({self.num}, {self.name!r})"

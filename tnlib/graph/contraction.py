@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,8 +28,9 @@ class _Pattern(NamedTuple):
     origins: tuple[tuple[int, int], ...]  # For each axis of the result, the first with its label.
 
 
-def _pattern(inputs: Sequence[Sequence[int]], output: Sequence[int]) -> _Pattern:
-    first: dict[int, tuple[int, int]] = {}
+@lru_cache(maxsize=1024)
+def _pattern(output: Sequence[Hashable], *inputs: Sequence[Hashable]) -> _Pattern:
+    first: dict[Hashable, tuple[int, int]] = {}
     places = [(k, (i, axis)) for i, labels in enumerate(inputs) for axis, k in enumerate(labels)]
     matches = [(*first[k], *place) for k, place in places if first.setdefault(k, place) != place]
     number = {label: i for i, label in enumerate(first)}
@@ -63,7 +64,7 @@ def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
 def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
     ports = node2._ports
     pairs = [(i, ports.index(p.partner)) for i, p in enumerate(node1._ports) if p.partner in ports]
-    return [(i, j) for i, j in pairs if node1 is not node2 or i < j]
+    return [(i, j) for i, j in pairs if i < j] if node1 is node2 else pairs
 
 
 @lru_cache(maxsize=1024)
@@ -80,13 +81,12 @@ def _between(
             others[names.index(name)] = i
             batch.append(i)
     rest = [label for label in labels if label not in others]
-    return _pattern([labels, others], batch + rest + [k for k in others if k >= len(first)])
+    return _pattern((*batch, *rest, *[k for k in others if k >= len(first)]), labels, tuple(others))
 
 
 def _over(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]], name: str) -> Node:
-    return _contracted(
-        name, (node1, node2), _between(node1._base_names, node2._base_names, tuple(pairs))
-    )
+    pattern = _between(node1._base_names, node2._base_names, tuple(pairs))
+    return _contracted(name, (node1, node2), pattern)
 
 
 def _over_bonds(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]]) -> Node:
@@ -96,7 +96,7 @@ def _over_bonds(node1: Node, node2: Node, pairs: Sequence[tuple[int, int]]) -> N
     for i, j in pairs:
         labels[j] = i
     output = [label for label in labels if labels.count(label) == 1]
-    return _contracted("contract_edges", [node1], _pattern([labels], output))
+    return _contracted("contract_edges", [node1], _pattern(tuple(output), tuple(labels)))
 
 
 def get_shared_edges(node1: Node, node2: Node) -> list[Edge]:
@@ -173,5 +173,4 @@ def einsum(string: str, *nodes: Node) -> Node:
     for letter, axes in places.items():
         if len(axes) > 1 or letter not in output:
             hyperedges.check_letter(letter, axes, letter not in output)
-    labels = [list(map(ord, term)) for term in terms]
-    return _contracted("einsum", nodes, _pattern(labels, list(map(ord, output))))
+    return _contracted("einsum", nodes, _pattern(output, *terms))

@@ -164,7 +164,7 @@ class Edge:
             if old is not None:
                 widths = [0, 0] * (node.rank - 1 - axis) + [0, size - old.shape[axis]]
                 resized[node] = torch.nn.functional.pad(old.detach(), widths)
-            node._shape = (*node._shape[:axis], size, *node._shape[axis + 1 :])
+            node._shape = (*node.shape[:axis], size, *node.shape[axis + 1 :])
             node.network._changed()
         for node, tensor in resized.items():
             node._assign(tensor)

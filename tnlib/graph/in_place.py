@@ -83,20 +83,20 @@ def split_(node: Node, *args: Any, **options: Any) -> Pair:
     return results
 
 
-def _refactor_(function: Callable[..., Pair], edge: Edge, *args: Any, **options: Any) -> Pair:
+def _refactor_(split: Callable[..., Pair], edge: Edge, *args: object, **options: object) -> Pair:
     nodes = contraction.ends_of(edge)
     _check(*nodes)
-    for node, result in zip(nodes, function(edge, *args, **options), strict=True):
+    for node, result in zip(nodes, split(edge, *args, **options), strict=True):
         _update(node, result)
     return nodes
 
 
-def svd_(edge: Edge, *args: Any, **options: Any) -> Pair:
+def svd_(edge: Edge, *args: object, **options: object) -> Pair:
     """Apply ``svd`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.svd, edge, *args, **options)
 
 
-def svdr_(edge: Edge, *args: Any, **options: Any) -> Pair:
+def svdr_(edge: Edge, *args: object, **options: object) -> Pair:
     """Apply ``svdr`` to the two nodes of a bond, and return them."""
     return _refactor_(splits.svdr, edge, *args, **options)
 

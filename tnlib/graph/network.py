@@ -20,7 +20,7 @@ from tnlib.graph.edge import Edge
 from tnlib.graph.inputs import Data
 from tnlib.graph.recorder import recorder, recording_lock, refuse_while_recording
 from tnlib.graph.replay import Recording, program_of, recording_for
-from tnlib.graph.storage import Slot, Storage, as_parameter, attribute, key_for
+from tnlib.graph.storage import SHAPES, Slot, Storage, as_parameter, attribute, key_for
 from tnlib.modules import in_mode
 from tnlib.runtime.explain import explain
 from tnlib.sizes import readable_bytes
@@ -77,10 +77,10 @@ class TensorNetwork(nn.Module):
             self._changed()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_recordings": {}}
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
+    def __setstate__(self, values: dict[str, object]) -> None:
         super().__setstate__(values)
         self._changed()
 
@@ -286,7 +286,8 @@ class TensorNetwork(nn.Module):
 
     def _has_all_tensors(self, state_dict: Mapping[str, Tensor], prefix: str) -> bool:
         """Return whether a state dict has the tensor of every node, packed or not."""
-        return self._storage.is_all_in(state_dict, prefix)
+        keys = (prefix + key_for(node) for node in self._storage.owners().values())
+        return prefix + SHAPES in state_dict or all(key in state_dict for key in keys)
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -355,7 +356,7 @@ class TensorNetwork(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} does not define contract()")
 
     def _replay(
-        self, method: str, data: Data | None = None, /, *args: Any, **options: Any
+        self, method: str, data: Data | None = None, /, *args: object, **options: object
     ) -> Tensor:
         """Run a method that returns a node, through its plan."""
         if data is not None:
@@ -412,7 +413,7 @@ class TensorNetwork(nn.Module):
         """Contract with ``data``, shaped as for ``add_data``. Other arguments go to ``contract``."""
         return self._replay("contract", data, *args, **options)
 
-    def trace(self, example: Any = None, *args: Any, **options: Any) -> None:
+    def trace(self, example: object = None, *args: object, **options: object) -> None:
         """Plan and compile now what the first call would. Any batch size may follow."""
         training = self.training
         with torch.no_grad(), in_mode(self, False):  # Batch norm must learn nothing from this.
@@ -435,7 +436,7 @@ class TensorNetwork(nn.Module):
             return blanks or None
         return torch.stack(blanks, inputs.n_batch_axes(next(iter(self._data_nodes.values()))))
 
-    def explain(self, *args: Any, batch_size: int = BATCH, **options: Any) -> Explanation:
+    def explain(self, *args: object, batch_size: int = BATCH, **options: object) -> Explanation:
         """Describe the plan of a call: its steps, kernels, arithmetic and largest temporary.
 
         It counts for ``batch_size`` samples. Other arguments go to ``contract``.
@@ -443,7 +444,7 @@ class TensorNetwork(nn.Module):
         return self._explain("contract", self._example(), batch_size, *args, **options)
 
     def _explain(
-        self, method: str, data: Data | None, batch_size: int, /, *args: Any, **options: Any
+        self, method: str, data: Data | None, batch_size: int, /, *args: object, **options: object
     ) -> Explanation:
         recording, operands = recording_for(self, method, data, args, options)
         max_elements = self.memory_budget // operands[0].element_size()

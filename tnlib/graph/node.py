@@ -1,6 +1,7 @@
 """Nodes: tensors with named axes."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -65,6 +66,7 @@ class Node(AbstractNode):
     """
 
     _network: TensorNetwork
+    _shape: tuple[int, ...]  # Read only while no tensor gives it.
     _role: Literal["leaf", "data", "result"] = "result"
     _slot = Slot()  # Where the network keeps a leaf's tensor. That of other nodes stays empty.
     _value: Value | None = None  # Of a data node or a result.
@@ -84,12 +86,17 @@ class Node(AbstractNode):
         dtype: torch.dtype | None = None,
         **options: float,
     ) -> None:
+        self._shape = sizes = _checked_shape(shape, tensor, init_method)
+        self._base_names = names = checked_names(axes_names, len(sizes))
         is_copy = init_method == "copy" and not (data or self.is_parameter())
-        is_copy = is_copy and _is_cube(shape, axes_names)
-        self._shape, tensor = _shape_and_tensor(
-            shape, tensor, init_method, device, dtype, options, is_copy
-        )
-        self._base_names = checked_names(axes_names, len(self._shape))
+        is_copy = is_copy and len(sizes) > len(set(sizes)) == 1 and not any(map(is_batch, names))
+        if options and init_method is None:
+            check_options(None, options, ())
+        if init_method is not None:
+            tensor = fill(sizes[:1] if is_copy else sizes, init_method, device, dtype, **options)
+            tensor = tensor.fill_(1) if is_copy else tensor  # It holds only its diagonal.
+        elif tensor is not None:
+            tensor = tensor.to(device=device, dtype=dtype)
         self._name = self._base_name = check_name(name or type(self).__name__.lower(), "a node")
         self._own([Port() for _ in self._shape])
         if data and self.is_parameter():
@@ -119,12 +126,12 @@ class Node(AbstractNode):
         """Return the result of an operation on this node. It owns the ports that nobody does."""
         node = object.__new__(StackNode if STACK in names else Node)
         node._name, node._network, node._value = name, self._network, value
-        node._shape, node._base_names, node._ports = tuple(value.shape), tuple(names), tuple(ports)
+        node._base_names, node._ports = tuple(names), tuple(ports)
         if ties:
             node._shape, node._slot = tuple([value.shape[axis] for axis in ties]), Slot(ties=ties)
         for port in ports:
-            if port._owner is None:
-                port.owner = node
+            if port.owner_ref is None:
+                port.owner_ref = weakref.ref(node)
         return node
 
     def _data_node(self, shape: Sequence[int], names: Sequence[str], name: str) -> "Node":
@@ -132,9 +139,9 @@ class Node(AbstractNode):
         return Node(shape, names, name, self._network, data=True)
 
     def _own(self, ports: Sequence[Port]) -> None:
-        self._ports = tuple(ports)
+        self._ports, reference = tuple(ports), weakref.ref(self)
         for port in ports:
-            port.owner = self
+            port.owner_ref = reference
 
     def _become_leaf(self, name: str, network: TensorNetwork) -> None:
         """Turn a result into a leaf, which takes over the edges that it borrowed."""
@@ -144,10 +151,10 @@ class Node(AbstractNode):
         network._add(self, name)
         self._assign(tensor)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_value": None} if self.is_data() else self.__dict__
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
+    def __setstate__(self, values: dict[str, object]) -> None:
         self.__dict__.update(values)
         if not self.is_resultant():
             self._own(self._ports)
@@ -317,15 +324,11 @@ class Node(AbstractNode):
             if slot.key:
                 return self._network._storage.read(slot)
             return value if type(value) is Tensor else self._required(value)
-        if self._slot.key:
-            return active.stored(self._network, self._slot, self._base_names)
-        if self in active.data:
-            return active.data[self]
-        return (
-            value
-            if type(value) is Symbol
-            else active.given(self._required(value), self._base_names)
-        )
+        if type(value) is Symbol:
+            return value
+        if slot.key:
+            return active.stored(self._network, slot, self._base_names)
+        return active.data.get(self) or active.given(self._required(value), self._base_names)
 
     def _required(self, value: Value | None) -> Tensor:
         if isinstance(value, Symbol):
@@ -448,6 +451,8 @@ class Node(AbstractNode):
     def unset_tensor(self) -> None:
         """Leave the node empty."""
         refuse_while_recording("setting a tensor")
+        if self.is_resultant():
+            self._shape = self._sizes()
         self._value = None
         if self._slot.key:
             self._network._storage.release(self)
@@ -498,9 +503,8 @@ class Node(AbstractNode):
     def alias(self) -> "Node":
         """Return a result that stands for the same tensor, with new edges that all dangle."""
         ports = [Port() for _ in self._ports]
-        return self._result(
-            f"{self._name}_copy", self._operand(False), self._base_names, ports, self._slot.ties
-        )
+        value, ties = self._operand(False), self._slot.ties
+        return self._result(f"{self._name}_copy", value, self._base_names, ports, ties)
 
     def copy(self, share_tensor: bool = False) -> "Node":
         """Return a node of the same network with the same values, and edges that all dangle.
@@ -590,37 +594,18 @@ class StackNode(Node):
     __xor__, unbind = reconnect, stacking.unbind
 
 
-def _is_cube(shape: Sequence[int] | None, names: Sequence[str] | None) -> bool:
-    """Return whether there are two or more axes, all of one fixed size."""
-    if shape is None or len(shape) < 2:
-        return False
-    return len(set(shape)) == 1 and not any(map(is_batch, checked_names(names, len(shape))))
-
-
-def _shape_and_tensor(
-    shape: Sequence[int] | None,
-    tensor: Tensor | None,
-    init_method: str | None,
-    device: Device,
-    dtype: torch.dtype | None,
-    options: dict[str, float],
-    is_copy: bool,
-) -> tuple[tuple[int, ...], Tensor | None]:
-    if init_method is None:
-        check_options(None, options, ())
+def _checked_shape(
+    shape: Sequence[int] | None, tensor: Tensor | None, init_method: str | None
+) -> tuple[int, ...]:
     if tensor is not None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"tensor must be a torch.Tensor, got {type(tensor).__name__}")
         if init_method is not None or (shape is not None and tuple(shape) != tensor.shape):
             raise ValueError("give either a tensor, or a shape and an init_method, not both")
-        return tuple(tensor.shape), tensor.to(device=device, dtype=dtype)
+        return tuple(tensor.shape)
     if shape is None:
         raise ValueError("a node needs a shape or a tensor")
-    if not all([isinstance(size, (int, Integral)) and size > 0 for size in shape]):  # noqa: C419
-        raise ShapeError(f"sizes must be positive integers, got {shape}")
-    sizes = tuple(map(int, shape))
-    if is_copy:
-        check_options(init_method, options, ())
-        return sizes, torch.ones(sizes[0], device=device, dtype=dtype)
-    tensor = None if init_method is None else fill(sizes, init_method, device, dtype, **options)
-    return sizes, tensor
+    for size in shape:
+        if not (isinstance(size, (int, Integral)) and size > 0):
+            raise ShapeError(f"sizes must be positive integers, got {shape}")
+    return tuple(map(int, shape))

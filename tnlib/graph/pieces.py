@@ -1,7 +1,7 @@
 """What ``node.tensor`` is in a packed network: a view that stands in for a parameter."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,13 @@ from tnlib.graph.storage import Place, piece_of
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
 
+Options = dict[str, object]
 _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 _RESHAPES = ("set_", "resize_", "resize_as_", "squeeze_", "unsqueeze_", "t_", "transpose_")
 _UNPACK = "call unpack() on its network, or build that with packed=False"
 
 
-def target_of(
-    func: Any, args: Sequence[object], kwargs: dict[str, Any]
-) -> tuple[str, object, bool]:
+def target_of(func: Any, args: Sequence[object], kwargs: Options) -> tuple[str, object, bool]:
     """Return the name of a torch function, its first tensor, and whether it writes to that."""
     name = getattr(func, "__name__", "")
     name = f"{name[2:5]} {func.__self__.__name__}" if name in ("__get__", "__set__") else name
@@ -45,9 +44,8 @@ class Piece(Tensor):
 
     def is_current(self, node: "Node") -> bool:
         """Return whether this is still the memory that ``node`` uses."""
-        return (
-            self._node is node and bool(node._slot.piece) and self.is_set_to(node.require_tensor())
-        )
+        is_packed = self._node is node and node._slot.piece is not None
+        return is_packed and self.is_set_to(node.require_tensor())
 
     def _place(self) -> tuple[Tensor, Place | None]:
         """Return the flat parameter, and the place in it."""
@@ -60,7 +58,9 @@ class Piece(Tensor):
         return node.parameter_slice()[0], node._slot.piece
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         name, target, writes = target_of(func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
@@ -80,17 +80,17 @@ class Piece(Tensor):
         plain = self.as_subclass(Tensor).detach().requires_grad_(self.requires_grad)
         return torch.nn.Parameter(plain, self.requires_grad) if "_is_param" in vars(self) else plain
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self._plain().__deepcopy__(memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self._plain().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain())
 
 
-def _check_inputs(inputs: Any) -> None:
+def _check_inputs(inputs: Tensor | Iterable[object] | None) -> None:
     for tensor in [inputs] if isinstance(inputs, Tensor) else inputs or ():
         if isinstance(tensor, Piece) and tensor._node is not None:
             raise RuntimeError(f"autograd cannot single out a packed node; {_UNPACK}")
@@ -101,10 +101,6 @@ def _overwrite(view: Tensor, values: Tensor | None, what: str) -> None:
     if values is None or kinds[0] != kinds[1]:
         raise RuntimeError(f"{what} of a packed node needs {kinds[0]}, got {kinds[1]}; {_UNPACK}")
     view.detach().copy_(values.detach().clone())
-
-
-def _data(piece: Piece) -> Tensor:
-    return piece_of(*piece._place()).data
 
 
 def _grad(piece: Piece) -> Tensor | None:
@@ -128,7 +124,7 @@ def _require_grad(piece: Piece, requires_grad: bool = True) -> Tensor:
     return node.require_tensor().requires_grad_(requires_grad)
 
 
-def _register_hook(piece: Piece, hook: Callable[[Tensor], Tensor | None]) -> Any:
+def _register_hook(piece: Piece, hook: Callable[[Tensor], Tensor | None]) -> object:
     whole, place = piece._place()
 
     def on_whole(grad: Tensor) -> Tensor:
@@ -140,9 +136,9 @@ def _register_hook(piece: Piece, hook: Callable[[Tensor], Tensor | None]) -> Any
     return whole.register_hook(on_whole)
 
 
-_AS_PARAMETER: dict[str, Callable[..., Any]] = {
-    "get data": _data,
-    "set data": lambda piece, values: _overwrite(_data(piece), values, "data"),
+_AS_PARAMETER: dict[str, Callable[..., object]] = {
+    "get data": lambda piece: piece_of(*piece._place()).data,
+    "set data": lambda piece, values: _overwrite(piece_of(*piece._place()).data, values, "data"),
     "get grad": _grad,
     "set grad": _set_grad,
     "set requires_grad": _require_grad,

@@ -75,7 +75,9 @@ class Recorder(TorchFunctionMode):
         self._given: dict[int, Symbol] = {}
         self._wiring: list[tuple[Port, Port | None, bool]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
         name = func.__self__.__name__ if name == "__get__" else name
         self.uses_values |= not (name in _LAYOUT or (name in _CASTS and result is args[0]))

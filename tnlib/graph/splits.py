@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +83,7 @@ def _refactor(edge: Edge, mode: ops.SplitMode, *options: Any) -> Pair:
         ]
         result = permute(half, order)
         result._name, result._base_names = mode, node._base_names
-        half._ports[new].owner = result
+        half._ports[new].owner_ref = weakref.ref(result)
         results.append(result)
     return results[0], results[1]
 

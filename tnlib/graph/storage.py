@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # Optimizers work tensor by tensor. At this size their temporaries stay in cache and off mmap,
 # which makes Adam four times as fast on large models as one flat tensor would.
 SHARD_SIZE = 1 << 19
-_SHARD, _SHAPES = "weights_", "weight_shapes"  # Keys in a state dict.
+_SHARD, SHAPES = "weights_", "weight_shapes"  # Keys in a state dict.
 
 Place = tuple[int, tuple[int, ...]]  # An offset in a shard, and a shape.
 T = TypeVar("T")
@@ -303,11 +303,7 @@ class Storage:
     def save(self, state: dict[str, Tensor], prefix: str) -> None:
         """Add to a state dict what it takes to cut the shards into nodes."""
         if self.shards:
-            state[prefix + _SHAPES] = torch.tensor(self._shape_table(), device="cpu")
-
-    def is_all_in(self, state: Mapping[str, Tensor], prefix: str) -> bool:
-        keys = (prefix + key_for(node) for node in self.owners().values())
-        return prefix + _SHAPES in state or all(key in state for key in keys)
+            state[prefix + SHAPES] = torch.tensor(self._shape_table(), device="cpu")
 
     def adapt(self, state: dict[str, Tensor], prefix: str) -> None:
         """Resize the network for a state dict, and rewrite that in the network's own packing.
@@ -316,7 +312,7 @@ class Storage:
             ValueError: If the state does not fit. The network is then unchanged.
         """
         table, owners, packed = (
-            state.pop(prefix + _SHAPES, None),
+            state.pop(prefix + SHAPES, None),
             self.owners(),
             self.packed_slots(),
         )
@@ -363,6 +359,6 @@ def _unpacked(state: dict[str, Tensor], prefix: str, table: Tensor, count: int) 
         flats.append(state.pop(key).reshape(-1))
     sizes, stored = [math.prod(shape) for shape in shapes], sum(map(len, flats))
     if sum(sizes) != stored or 0 in sizes:
-        raise ValueError(f"{_SHAPES} describes {sum(sizes)} weights, but {stored} are stored")
+        raise ValueError(f"{SHAPES} describes {sum(sizes)} weights, but {stored} are stored")
     pieces = torch.cat(flats).split(sizes)
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
