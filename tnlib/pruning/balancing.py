@@ -44,8 +44,10 @@ class Directions:
 class Balancing:
     """All ways to prune one model, from the smallest (level 0) to ``top``, which keeps the most."""
 
-    def __init__(self, model: nn.Module, factors: Factors, rank: int | None) -> None:
-        self.model, bonds = model, find_bonds(model)
+    def __init__(
+        self, model: nn.Module, bonds: list[Bond], factors: Factors, rank: int | None
+    ) -> None:
+        self.model = model
         self.count, self.sizes = parameter_counter(model, bonds), sizes_of(bonds)
         self.directions = [Components(it) if len(it) > 2 else Directions(*it) for it in factors]
         self.spectra: list[np.ndarray] = [it.spectrum for it in self.directions]

@@ -17,7 +17,7 @@ from tnlib.modules import in_mode, n_parameters, unwrapped
 from tnlib.provenance import provenance_of, update_provenance
 from tnlib.pruning import floors
 from tnlib.pruning.balancing import Balancing
-from tnlib.pruning.bonds import find_bonds, sizes_of
+from tnlib.pruning.bonds import find_bonds
 from tnlib.pruning.importance import from_data, from_weights
 from tnlib.sizes import positive
 from tnlib.training.batches import call
@@ -157,7 +157,7 @@ def prune(
         classifies = (settled.name if settled else provenance_of(model).task) == "classification"
         bonds = find_bonds(model)
         factors = from_data(model, bonds, sample, classifies) if sample else from_weights(bonds)
-        balancing = Balancing(model, factors, rank)
+        balancing = Balancing(model, bonds, factors, rank)
         level = balancing.top if budget is None else balancing.level_within(budget)
         if max_drop is not None:
             level = bisect_left(range(level + 1), True, key=passes)
@@ -168,7 +168,7 @@ def prune(
         return PruneResult(
             model=small,
             ranks_before=balancing.sizes,
-            ranks=sizes_of(find_bonds(small)),
+            ranks=balancing.sizes if small is model else balancing.ranks(level),
             parameters_before=n_parameters(model),
             parameters=n_parameters(small),
             error=_output_error(model, small, sample) if sample else balancing.discarded(level),
