@@ -192,12 +192,13 @@ class Search:
 
     def _container(self, container: Iterable[object]) -> list[object]:
         items = contents(container)
-        are_nodes = type(container) is list and all(map(is_node, items))
         if not isinstance(container, tuple | frozenset):
+            are_nodes = type(container) is list and all(map(is_node, items))
             test, key = (_nodes, tuple(map(id, items))) if are_nodes else (_items, None)
             self.guards.append(Guard(test, container, key, items))
             self.containers.append(container)
-        return [] if are_nodes and not self._has_user_code else items  # Chains have thousands.
+        ends = int if self._has_user_code else (int, AbstractNode)  # Chains list thousands.
+        return [item for item in items if not isinstance(item, ends)]
 
     def _function(self, function: FunctionType) -> Iterator[object]:
         if (function.__module__ or "").startswith("tnlib.graph"):
