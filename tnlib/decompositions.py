@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ from tqdm import tqdm
 from tnlib.errors import ShapeError
 from tnlib.graph.node import Device
 from tnlib.linalg.chains import exact, relative_distance, unflattened
-from tnlib.linalg.splitting import Truncation, thin_svd
-from tnlib.linalg.trains import tensor_train
+from tnlib.linalg.splitting import Truncation, tensor_train, thin_svd
 from tnlib.models import MPS
 from tnlib.models.chain import compact
 from tnlib.sizes import positive
@@ -22,7 +21,9 @@ from tnlib.sizes import positive
 __all__ = ["mat_to_mpo", "tt_rss", "vec_to_mps"]
 
 Function = Callable[[Tensor], Tensor]
-_Feature = tuple[int, Tensor, Tensor]  # Its number, its domain, and the vectors of that.
+_Sites = list[
+    tuple[int, Tensor, Tensor] | None
+]  # Feature, domain and vectors; None for the output.
 _MOST_EVALUATIONS = 10**9  # For one site.
 
 
@@ -126,10 +127,8 @@ class _Sketch:
         if len(starts) * n_points * len(ends) > _MOST_EVALUATIONS:
             raise ValueError(f"{len(self.samples):,} sketch samples need too many evaluations")
         tails, parts = self.samples[ends, stop:], []
-        n_rows = max(1, self.batch_size // (n_points * len(ends)))
-        for rows, own in zip(
-            starts.split(n_rows), labels[:, None, :, None].split(n_rows), strict=True
-        ):
+        step = max(1, self.batch_size // (n_points * len(ends)))
+        for rows, own in zip(starts.split(step), labels[:, None, :, None].split(step), strict=True):
             x = self.samples.new_empty(len(rows), n_points, len(ends), *self.samples.shape[1:])
             x[:, :, :, :feature] = self.samples[rows, None, None, :feature]
             x[:, :, :, stop:] = tails
@@ -195,26 +194,25 @@ def tt_rss(
         domains = [domain] * n_features if isinstance(domain, Tensor) else list(domain)
         position = (n_features + 1) // 2 if out_position is None else out_position
         if len(domains) != n_features or not 0 <= position <= n_features:
-            raise ValueError(
-                f"expected {n_features} domains and an out_position up to {n_features}, got "
-                f"{len(domains)} and {position}"
-            )
+            wanted = f"{n_features} domains and an out_position up to {n_features}"
+            raise ValueError(f"expected {wanted}, got {len(domains)} and {position}")
         domains = [points.cpu().to(samples.dtype) for points in domains]
-        sites: list[_Feature | None] = [
+        sites: _Sites = [
             (feature, points, exact(embedding(points[:, None].to(device))[:, 0]))
             for feature, points in enumerate(domains)
         ]
         outputs = [position] if targets.shape[1] > 1 else []
         sites[position:position] = [None] * len(outputs)
         noise = 10 * torch.finfo(targets.dtype).eps
-        cores = _cores(sketch, labels, exact(vectors), sites, rule, noise, verbose)
+        steps = _cores(sketch, labels, exact(vectors), sites, rule, noise)
+        bar = tqdm(steps, total=len(sites), unit="site", disable=not verbose)
         dtype = torch.promote_types(targets.dtype, vectors.dtype)
-        cores = compact([core.to(dtype) for core in cores], "obc")
+        cores = compact([core.to(dtype) for core in bar], "obc")
         if not return_info:
             return cores
         model = MPS(tensors=cores, out_features=outputs)
         found = model(vectors.to(dtype)).view(targets.shape)
-        error = relative_distance([exact(targets), exact(found)], [0.0, 0.0])
+        error = relative_distance(exact(targets), exact(found))
     return cores, {"total_time": time.perf_counter() - started, "val_eps": error}
 
 
@@ -229,20 +227,14 @@ def _labels(labels: Tensor | None, targets: Tensor) -> Tensor:
 
 
 def _cores(
-    sketch: _Sketch,
-    labels: Tensor,
-    vectors: Tensor,
-    sites: list[_Feature | None],
-    rule: Truncation,
-    noise: float,
-    verbose: bool,
-) -> list[Tensor]:
-    """Find each core from ``left @ core = span``, where ``span`` is a basis of that site's sketch."""
+    sketch: _Sketch, labels: Tensor, vectors: Tensor, sites: _Sites, rule: Truncation, noise: float
+) -> Iterator[Tensor]:
+    """Yield each core from ``left @ core = span``, where ``span`` is a basis of that site's sketch."""
     values = [labels if it is None else sketch.samples[:, it[0]] for it in sites]
     ids = [column.unique(dim=0, return_inverse=True)[1] for column in values]
     starts, ends = _distinct(ids), _distinct(ids[::-1])[::-1]
-    left, cores = vectors.new_ones(len(vectors), 1), []
-    for site, given in enumerate(tqdm(sites, unit="site", disable=not verbose)):
+    left = vectors.new_ones(len(vectors), 1)
+    for site, given in enumerate(sites):
         rows, columns = starts[site], ends[site + 1]
         chosen = labels[rows, None] if None in sites[:site] else labels[columns]
         chosen = chosen.expand(len(rows), len(columns))
@@ -260,6 +252,6 @@ def _cores(
             span = u[:, :kept].unflatten(0, span.shape[:2])
         left = left.to(span.dtype)
         core = torch.linalg.pinv(left[rows], rtol=noise) @ span.flatten(1)
-        cores.append(core.unflatten(1, span.shape[1:]))
-        left = (left.unsqueeze(2) * own.unsqueeze(1)).flatten(1) @ cores[-1].flatten(0, 1)
-    return cores
+        core = core.unflatten(1, span.shape[1:])
+        left = (left.unsqueeze(2) * own.unsqueeze(1)).flatten(1) @ core.flatten(0, 1)
+        yield core

@@ -19,10 +19,11 @@ def _check_size(name: str, size: int, least: int = 1) -> int:
     return size if size == least else positive(name, size, MOST_COMPONENTS)
 
 
-def check_tensor(data: object) -> None:
-    """Raise unless an input is a tensor."""
+def check_tensor(data: object) -> Tensor:
+    """Return an input, or raise unless it is a tensor."""
     if not isinstance(data, Tensor):
         raise TypeError(f"expected a torch.Tensor, got {type(data).__name__}")
+    return data
 
 
 def _check_range(data: Tensor, high: float, what: str) -> None:
@@ -57,8 +58,7 @@ def poly(data: Tensor, degree: int = 2, axis: int = -1) -> Tensor:
         >>> poly(torch.tensor([0.5]))
         tensor([[1.0000, 0.5000, 0.2500]])
     """
-    check_tensor(data)
-    return torch.stack(_powers(data, _check_size("degree", degree, 0)), axis)
+    return torch.stack(_powers(check_tensor(data), _check_size("degree", degree, 0)), axis)
 
 
 def add_ones(data: Tensor, axis: int = -1) -> Tensor:
@@ -76,8 +76,7 @@ def unit(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
         tensor([[1.0000, 0.0000],
                 [0.7071, 0.7071]])
     """
-    check_tensor(data)
-    angle, degree = data * (math.pi / 2), _check_size("dim", dim) - 1
+    angle, degree = check_tensor(data) * (math.pi / 2), _check_size("dim", dim) - 1
     cos, sin = _powers(angle.cos(), degree), _powers(angle.sin(), degree)
     inner = [math.comb(degree, k) ** 0.5 * cos[degree - k] * sin[k] for k in range(1, degree)]
     return torch.stack([cos[degree], *inner, sin[degree]][:dim], axis)
@@ -91,8 +90,7 @@ def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
 
 def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
-    check_tensor(data)
-    waves = harmonics(data, _check_size("dim", dim) // 2, 1.0)[: dim - 1]
+    waves = harmonics(check_tensor(data), _check_size("dim", dim) // 2, 1.0)[: dim - 1]
     ones = torch.ones_like(waves[0] if waves else data * 1.0)
     return torch.stack([ones, *[wave.mul_(math.sqrt(2)) for wave in waves]], axis)
 
@@ -105,8 +103,7 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
         tensor([[1., 0., 1.],
                 [1., 1., 1.]])
     """
-    check_tensor(data)
-    _check_range(data, 1, "discretize")
+    _check_range(check_tensor(data), 1, "discretize")
     _check_size("base", base)
     scales = [float(base) ** (i + 1) for i in range(_check_size("level", level))]
     digits = torch.stack([(data.detach() * it).floor_().remainder_(base) for it in scales], axis)
@@ -115,8 +112,7 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
 
 def basis(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the one-hot vector of each integer from 0 to ``dim - 1``, as int64."""
-    check_tensor(data)
-    if data.is_floating_point() or data.is_complex():
+    if check_tensor(data).is_floating_point() or data.is_complex():
         raise TypeError(f"basis takes integers, got {data.dtype}; see discretize, or Basis")
     _check_range(data, _check_size("dim", dim) - 1, "basis")
     return torch.stack([data == k for k in range(dim)], axis).long()

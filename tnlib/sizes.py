@@ -24,17 +24,14 @@ def per_site(name: str, value: Sizes | None, count: int) -> list[int]:
     if value is None or isinstance(value, int | Integral | float | str):
         return [positive(name, value)] * count
     if len(value) != count:
-        raise ValueError(
-            f"{name} must be an integer or a list of {count}, got a list of {len(value)}"
-        )
+        raise ValueError(f"{name} must be an integer or a list of {count}, got {len(value)} values")
     return [positive(name, size) for size in value]
 
 
-def check_total(n_parameters: int) -> None:
-    if n_parameters > MOST_PARAMETERS:
-        raise ValueError(
-            f"these sizes need {n_parameters:,} parameters, and the limit is {MOST_PARAMETERS:,}"
-        )
+def check_total(count: int) -> None:
+    """Raise if a model would have too many parameters."""
+    if count > MOST_PARAMETERS:
+        raise ValueError(f"these sizes need {count:,} parameters; the limit is {MOST_PARAMETERS:,}")
 
 
 def single(**sizes: object) -> None:
@@ -46,12 +43,8 @@ def single(**sizes: object) -> None:
 
 def pair(name: str, value: object, least: int = 1) -> tuple[int, int]:
     """Return two sizes, from one for both or from one each."""
-    both = (value, value) if isinstance(value, Integral) else value
-    if (
-        not isinstance(both, list | tuple)
-        or len(both) != 2
-        or not all(isinstance(n, Integral) and int(n) >= least for n in both)
-    ):
+    both = value if isinstance(value, list | tuple) else (value, value)
+    if len(both) != 2 or not all(isinstance(n, Integral) and int(n) >= least for n in both):
         raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
     return int(both[0]), int(both[1])
 

@@ -145,3 +145,14 @@ def test_a_model_that_was_only_cast_copied_or_called_is_new(name, route):
     model.adapt_to(x.to(model.dtype))
     assert not torch.allclose(model(x.to(model.dtype)), before)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+
+
+def test_fit_adapts_a_model_behind_layers_that_do_not_learn():
+    x, y = shifted(64, 4)
+    fixed = [torch.nn.Flatten(), Unit(2)]
+    for front in (fixed, [torch.nn.BatchNorm1d(4), *fixed]):
+        layer = MPSLayer(5, 2, 2, 3)
+        tn.fit(
+            torch.nn.Sequential(*front, layer, torch.nn.Tanh()), (x, y), epochs=1, progress=False
+        )
+        assert (layer.input_weights is not None) == (front is fixed)

@@ -116,8 +116,7 @@ def _with_closing_bond_cut(cores: Cores, rule: Truncation, log_scale: float) -> 
     """Truncate the bond that closes a ring, as the middle one of a ring that starts opposite."""
     if len(cores) == 1:
         return [cores[0].diagonal(0, 0, 2).sum(1).view(1, -1, 1)], 0.0
-    half = len(cores) // 2
-    last = len(cores) - half - 1
+    half, last = len(cores) // 2, (len(cores) - 1) // 2
     turned, log = canonical_form([*cores[half:], *cores[:half]], last)
     turned[last], rest = split_off(turned[last], None, rule, log_scale + log)
     turned[last + 1] = absorb(rest, turned[last + 1])
@@ -139,13 +138,12 @@ def shared_triangle(first: Tensor, second: Tensor) -> list[Tensor]:
     return list(triangle.tensor_split([first.shape[-1]], -1))
 
 
-def relative_distance(vectors: Sequence[Tensor], logs: Sequence[float]) -> float:
-    """Return ``‖b - a‖ / ‖a‖`` for two vectors that lack these log scales."""
-    (a, log_a), (b, log_b) = map(normalized, vectors)
+def relative_distance(a: Tensor, b: Tensor, log_scale: float = 0.0) -> float:
+    """Return ``‖b - a‖ / ‖a‖``, where ``b`` lacks this scale."""
+    (a, log_a), (b, log_b) = normalized(a), normalized(b)
     if not a.any():
         return math.inf if b.any() else 0.0
-    ratio = math.exp(min(logs[1] - logs[0] + log_b - log_a, _MOST_LOG))
-    difference, log = normalized(b * ratio - a)
+    difference, log = normalized(b * math.exp(min(log_scale + log_b - log_a, _MOST_LOG)) - a)
     return math.exp(log) if difference.any() else 0.0
 
 
@@ -167,9 +165,8 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
             logs.append(log)
         parts = shared_triangle(*[state.flatten(1) for state in longer])
         states = [a.unflatten(1, b.shape[1:]) for a, b in zip(parts, longer, strict=True)]
-    traces = [state.diagonal(0, 1, 2).sum(1) for state in states]
-    lacking = math.fsum([*second_logs, *[-log for log in first_logs]])
-    return relative_distance(traces, [0.0, lacking])
+    a, b = [state.diagonal(0, 1, 2).sum(1) for state in states]
+    return relative_distance(a, b, math.fsum([*second_logs, *[-log for log in first_logs]]))
 
 
 def entropy(cores: Sequence[Tensor], stop: int) -> tuple[Tensor, Tensor]:

@@ -123,15 +123,10 @@ def _is_lopsided_chain(lefts: list[Tensor], rights: list[Tensor]) -> bool:
     return is_lopsided(torch.stack([left, right]), left + right)
 
 
-def _balanced(
-    cores: Sequence[Tensor], lefts: list[Tensor], rights: list[Tensor]
-) -> tuple[Cores, float]:
+def _balanced(cores: Cores, lefts: list[Tensor], rights: list[Tensor]) -> tuple[Cores, float]:
     """Return cores whose left states all have a norm near 1, and the exponent that they lack."""
     # A state that is zero has no norm to go by, but the gradient passes through its direction.
-    gauges = [
-        left.where(left.isfinite(), (left + right).max() - right)
-        for left, right in zip(lefts, rights, strict=True)
-    ]
+    gauges = [a.where(a.isfinite(), (a + b).max() - b) for a, b in zip(lefts, rights, strict=True)]
     lacking = (lefts[-1] - lefts[0]).nan_to_num(-math.inf).max()
     gauges[-1] = gauges[0] + lacking
     balanced = []
@@ -163,7 +158,7 @@ def conditioned(cores: Sequence[Tensor]) -> tuple[Cores, list[float], bool]:
     if len(cores[0]) > 1:  # The first lap of a ring has found the gauge of its closing bond.
         lefts = _left_exponents(cores, lefts[-1])
         rights = _left_exponents(backwards, rights[0])[::-1]
-    balanced, lacking = _balanced(cores, lefts, rights)
+    balanced, lacking = _balanced(list(cores), lefts, rights)
     return balanced, [0.0] * (len(cores) - 1) + [lacking * math.log(2)], True
 
 

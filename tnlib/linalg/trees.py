@@ -101,4 +101,4 @@ def relative_error(original: Cores, other: Cores, counts: list[int]) -> float:
     states = chains.shared_triangle(first[0].flatten(1, -2), second[0].flatten(1, -2))
     for stacks in zip(first[1:], second[1:], strict=True):
         states = chains.shared_triangle(*map(_on_inputs, states, stacks))
-    return chains.relative_distance(states, [first_log, second_log])
+    return chains.relative_distance(states[0], states[1], second_log - first_log)

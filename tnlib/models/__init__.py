@@ -12,13 +12,12 @@ from tnlib.models.convolutional import (
     ConvUPEPS,
     ConvUTree,
 )
-from tnlib.models.mpo import MPO, MPSData
+from tnlib.models.mpo import MPO, UMPO, MPSData
 from tnlib.models.mpo_linear import MPOLinear
-from tnlib.models.mps import MPS
-from tnlib.models.mps_layer import MPSLayer
+from tnlib.models.mps import MPS, UMPS
+from tnlib.models.mps_layer import MPSLayer, UMPSLayer
 from tnlib.models.peps import PEPS, UPEPS
 from tnlib.models.tree import Tree, UTree
-from tnlib.models.uniform import UMPO, UMPS, UMPSLayer
 
 __all__ = [
     "MPO",

@@ -97,10 +97,9 @@ class BornMachine(MPS):
             values = x.detach() if x.is_floating_point() else x.float()
             bad = (values < 0) | (values >= self.n_categories) | (values.frac() > 0)
             if peak(bad):
-                raise ValueError(
-                    f"expected integers from 0 to {self.n_categories - 1}, got "
-                    f"{peak(values.where(bad, -torch.inf)):g}; binarize grey images first, as in x > 0.5"
-                )
+                wanted = f"integers from 0 to {self.n_categories - 1}"
+                found = f"{peak(values.where(bad, -torch.inf)):g}"
+                raise ValueError(f"expected {wanted}, got {found}; binarize grey images as x > 0.5")
         return x
 
     def embed(self, data: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from tnlib.arguments import Reader, saved
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, TensorNetwork
 from tnlib.graph.wiring import aliases, join_chain
@@ -87,6 +88,19 @@ def compact(cores: Sequence[Tensor], boundary: Boundary, n_batches: int = 0) -> 
         cores[-1] = cores[-1].squeeze(n_batches + 2)
         cores[0] = cores[0].squeeze(n_batches)
     return cores
+
+
+def repeated(tensor: Tensor, n_features: int, rank: int = 3) -> list[Tensor]:
+    """Return the core of a uniform ring once for each site."""
+    if tensor.ndim != rank or tensor.shape[0] != tensor.shape[2]:
+        raise ShapeError(f"expected {rank} axes with equal bonds, got {tuple(tensor.shape)}")
+    return [tensor] * positive("n_features", n_features, MOST_SITES)
+
+
+def saved_once(base: dict[str, Reader], *sizes: str) -> dict[str, Reader]:
+    """Return a base's saved arguments for a uniform ring, which has one of each of these sizes."""
+    once = {name: partial(lambda read, it: max(read(it), default=1), base[name]) for name in sizes}
+    return saved(base, boundary=None, **once)
 
 
 def chain_of(network: TensorNetwork, shapes: Sequence[Shape]) -> list[Node]:

@@ -13,11 +13,10 @@ from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.kernels.patches import Sliding, cut_patches
 from tnlib.models.embedded import EmbeddedNetwork
-from tnlib.models.mps import MPS
-from tnlib.models.mps_layer import MPSLayer
+from tnlib.models.mps import MPS, UMPS
+from tnlib.models.mps_layer import MPSLayer, UMPSLayer
 from tnlib.models.peps import PEPS, UPEPS
 from tnlib.models.tree import Tree, UTree
-from tnlib.models.uniform import UMPS, UMPSLayer
 from tnlib.sizes import Sizes, pair
 
 PixelOrder = Literal["flat", "snake"]
@@ -39,13 +38,12 @@ class Window:
 
     def patches(self, image: Tensor, channels: int, is_snake: bool) -> Tensor:
         """Return ``(batch, height, width, pixel, channel)``."""
-        check_tensor(image)
         sliding = Sliding(self.kernel_size, self.stride, self.dilation, is_snake)
         (height, width), (above, beside) = sliding.spans, self.padding
-        least = height - 2 * above, width - 2 * beside
-        if image.ndim != 4 or image.shape[1] != channels or any(map(lt, image.shape[2:], least)):
+        least, shape = (height - 2 * above, width - 2 * beside), check_tensor(image).shape
+        if len(shape) != 4 or shape[1] != channels or any(map(lt, shape[2:], least)):
             wanted = f"(batch, {channels}, >={least[0]}, >={least[1]})"
-            raise ShapeError(f"expected images of shape {wanted}, got {tuple(image.shape)}")
+            raise ShapeError(f"expected images of shape {wanted}, got {tuple(shape)}")
         if above or beside:
             image = torch.nn.functional.pad(image, (beside, beside, above, above))
         return cut_patches(image, sliding)
@@ -94,8 +92,7 @@ class Convolutional(EmbeddedNetwork):
         return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
     def _vectors(self, x: object) -> Tensor | None:
-        patches = self._patches(x[:8], None) if isinstance(x, Tensor) else None
-        return None if patches is None else super()._vectors(patches.flatten(0, 2))
+        return super()._vectors(self._patches(check_tensor(x)[:8], None).flatten(0, 2))
 
 
 class ConvMPS(Convolutional, MPS):

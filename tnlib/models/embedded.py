@@ -216,14 +216,12 @@ class EmbeddedNetwork(TensorNetwork):
         return data if self.input_weights is None else divided(data, self.input_weights)
 
     def _flattened(self, data: Tensor) -> Tensor:
-        check_tensor(data)
-        batch, sample = data.shape[: self.n_batches], data.shape[self.n_batches :]
+        shape = check_tensor(data).shape
+        batch, sample = shape[: self.n_batches], shape[self.n_batches :]
         if not sample or math.prod(sample) != self.n_inputs:
             wanted = ", ".join(["batch"] * self.n_batches + [str(self.n_inputs)])
-            raise ShapeError(
-                f"expected input of shape ({wanted}), which the model embeds itself, "
-                f"got {tuple(data.shape)}"
-            )
+            expected = f"input of shape ({wanted}), which the model embeds itself"
+            raise ShapeError(f"expected {expected}, got {tuple(shape)}")
         return data if len(sample) == 1 else data.reshape(*batch, self.n_inputs)
 
     def forward(self, data: Data | None = None, *args: object, **options: object) -> Tensor:

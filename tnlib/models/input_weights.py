@@ -34,8 +34,8 @@ class WeightedCore(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
             source = next((arg for arg in args if isinstance(arg, cls)), None)
@@ -43,7 +43,7 @@ class WeightedCore(Tensor):
                 return result
             return weighted([result], source.input_weights)[0]
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]

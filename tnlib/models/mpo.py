@@ -1,6 +1,7 @@
 """Matrix product operators, and batches of states for them to act on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,11 @@ from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork, fills
 from tnlib.graph.node import Device
 from tnlib.graph.wiring import aliases, join_chain
-from tnlib.models.chain import Boundary, Chain, closed, compact, core_shapes
+from tnlib.models.chain import Boundary, Chain, closed, compact, core_shapes, repeated, saved_once
 from tnlib.models.contractions import halved, ordered
-from tnlib.models.mps import MPS
+from tnlib.models.mps import MPS, UMPS
 from tnlib.models.starts import per_core
-from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, span
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
 
 
 class MPSData(TensorNetwork):
@@ -73,10 +74,8 @@ class MPSData(TensorNetwork):
         cores, boundary = closed(data, 3, self.boundary, self.n_batches)
         dims, batches = [core.shape[-2] for core in cores], {core.shape[:-3] for core in cores}
         if (dims, boundary, len(batches)) != (self.phys_dim, self.boundary, 1):
-            raise ShapeError(
-                f"expected one batch of {self.boundary} cores with phys_dim {self.phys_dim}, "
-                f"got the shapes {[tuple(core.shape) for core in data]}"
-            )
+            wanted = f"one batch of {self.boundary} cores with phys_dim {self.phys_dim}"
+            raise ShapeError(f"expected {wanted}, got {[tuple(core.shape) for core in data]}")
         self._hold_data(cores)
 
 
@@ -178,3 +177,25 @@ class MPO(Chain):
             f"sites={self.n_features}, in_dim={span(self.in_dim)}, out_dim={span(self.out_dim)}, "
             f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, {super().extra_repr()}"
         )
+
+
+class UMPO(MPO):
+    """A periodic ``MPO`` with the same core ``(bond, in, bond, out)``, ``tensor``, at every site."""
+
+    saved_arguments = saved_once(MPO.saved_arguments, "in_dim", "out_dim", "bond_dim")
+    uniform_memory = UMPS.uniform_memory
+    _is_uniform = True
+
+    def __init__(
+        self,
+        n_features: int,
+        in_dim: int | None = None,
+        out_dim: int | None = None,
+        bond_dim: int | None = None,
+        tensor: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(in_dim=in_dim, out_dim=out_dim, bond_dim=bond_dim)
+        cores = None if tensor is None else repeated(tensor, n_features, 4)
+        super().__init__(n_features, in_dim, out_dim, bond_dim, "pbc", cores, *args, **options)

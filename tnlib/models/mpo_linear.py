@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from operator import mul
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.node import Device
 from tnlib.graph.wiring import aliases
 from tnlib.linalg import chains
-from tnlib.linalg.splitting import Truncation
-from tnlib.linalg.trains import tensor_train
+from tnlib.linalg.splitting import Truncation, tensor_train
 from tnlib.models.canonical import check_factorizable, replace_cores
 from tnlib.models.chain import Chain, chain_of
 from tnlib.models.contractions import ordered, product
@@ -87,7 +87,7 @@ class MPOLinear(TensorNetwork):
         count = positive("n_cores", count if n_cores is None else n_cores, _MOST_CORES)
         self.in_shape = _shape("in_shape", in_shape, in_features, count)
         self.out_shape = _shape("out_shape", out_shape, out_features, count)
-        sizes = [a * b for a, b in zip(self.in_shape, self.out_shape, strict=True)]
+        sizes = list(map(mul, self.in_shape, self.out_shape))
         most = [min(math.prod(sizes[:i]), math.prod(sizes[i:])) for i in range(1, count)]
         ranks = list(map(min, per_site("rank", rank, count - 1), most))
         # The weight gets the variance that nn.Linear's has.
@@ -116,9 +116,8 @@ class MPOLinear(TensorNetwork):
         margins = (0, math.prod(inputs) - n_inputs, 0, math.prod(outputs) - n_outputs)
         grid = nn.functional.pad(weight.cpu(), margins).view(*outputs, *inputs)
         paired = grid.permute([axis for site in range(count) for axis in (count + site, site)])
-        sizes = [a * b for a, b in zip(inputs, outputs, strict=True)]
-        cores = tensor_train(paired.reshape(sizes), 0, Truncation(rank=rank), balance=True)
-        layer.set_flat_cores(cores)
+        paired = paired.reshape(list(map(mul, inputs, outputs)))
+        layer.set_flat_cores(tensor_train(paired, 0, Truncation(rank=rank), balance=True))
         layer.requires_grad_(linear.weight.requires_grad)
         if has_bias:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
@@ -177,8 +176,7 @@ class MPOLinear(TensorNetwork):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """Map ``(*batch, in_features)`` to ``(*batch, out_features)``."""
-        check_tensor(x)
-        if x.shape[-1:] != (self.in_features,):
+        if check_tensor(x).shape[-1:] != (self.in_features,):
             raise ShapeError(f"expected input (*batch, {self.in_features}), got {tuple(x.shape)}")
         batch, margin = x.shape[:-1], math.prod(self.in_shape) - self.in_features
         x = nn.functional.pad(x, (0, margin)) if margin else x

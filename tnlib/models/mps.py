@@ -18,12 +18,12 @@ from tnlib.graph.node import Device
 from tnlib.linalg import chains
 from tnlib.linalg.scales import Cores
 from tnlib.models.canonical import check_finite, replace_cores
-from tnlib.models.chain import Boundary, Chain, closed, core_shapes
+from tnlib.models.chain import Boundary, Chain, closed, core_shapes, repeated, saved_once
 from tnlib.models.contractions import Form, applied, blocks_of, marginal, transfer
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.starts import ChainStart, InputSummary
-from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, span
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
 
 
 class MPS(Chain):
@@ -138,23 +138,21 @@ class MPS(Chain):
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
         """
         like = self._like().new_empty(0, device=device, dtype=dtype)
-        dims = [node.size(1) for node in self.in_env]
+        weights = None if tensors is None else weights_of(tensors)
+        self._check_embedding([node.size(1) for node in self.in_env], weights)
         is_default = tensors is None and init_method in (None, "identity")
         if tensors is None:
-            self._check_embedding(dims)
             inputs = self._summary() if is_default else InputSummary()
             cores = self._chain_start(like).cores(init_method, inputs, options)
             self.replace_tensors(self._by_node(cores))
             weights = inputs.input_weights
         else:
             cores, boundary = _given(tensors, self.boundary, options)
-            weights = weights_of(tensors)
             if (boundary, [core.shape[1] for core in cores]) != (self.boundary, self.phys_dim):
                 raise ShapeError(f"expected {self.boundary} cores with phys_dim {self.phys_dim}")
             for a, b in pairwise(self._shared_sites()):
                 if not torch.equal(cores[a], cores[b]):
                     raise ValueError(f"sites {a} and {b} share a core, but their tensors differ")
-            self._check_embedding(dims, weights)
             replace_cores(self, self._by_node(cores), like)
         self._started(weights, is_default and not options)
 
@@ -330,6 +328,31 @@ class MPS(Chain):
             f"outputs={[dims[site] for site in self.out_features][:8]}, "
             f"bond_dim={span(self.bond_dim)}, boundary={self.boundary!r}, {super().extra_repr()}"
         )
+
+
+class UMPS(MPS):
+    """A periodic ``MPS`` with the same core ``(bond, phys, bond)``, ``tensor``, at every site."""
+
+    saved_arguments = saved_once(MPS.saved_arguments, "phys_dim", "bond_dim")
+    _is_uniform = _centers_start = True
+
+    def __init__(
+        self,
+        n_features: int,
+        phys_dim: int | None = None,
+        bond_dim: int | None = None,
+        tensor: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(phys_dim=phys_dim, bond_dim=bond_dim)
+        cores = None if tensor is None else repeated(tensor, n_features)
+        super().__init__(n_features, phys_dim, bond_dim, "pbc", cores, *args, **options)
+
+    @property
+    def uniform_memory(self) -> Node:
+        """A node with the shared core. Setting its tensor sets that of every site that has it."""
+        return self._mats_env[self._shared_sites()[0]]
 
 
 def _checked_state(other: object) -> MPS:

@@ -9,10 +9,10 @@ from torch import Tensor
 from tnlib.arguments import saved
 from tnlib.graph import Node
 from tnlib.graph.node import Device
-from tnlib.models.chain import Boundary
+from tnlib.models.chain import Boundary, repeated, saved_once
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
-from tnlib.models.mps import MPS
-from tnlib.sizes import MOST_SITES, Sizes, per_site, positive
+from tnlib.models.mps import MPS, UMPS
+from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
 
 
 def _output_site(layer: MPS) -> int:
@@ -92,3 +92,32 @@ class MPSLayer(MPS):
     def out_dim(self) -> int:
         """The number of outputs."""
         return self.out_node.size(1)
+
+
+class UMPSLayer(MPSLayer):
+    """A periodic ``MPSLayer`` whose inputs share one core. ``tensors`` is that and the output's."""
+
+    saved_arguments = saved_once(MPSLayer.saved_arguments, "in_dim", "bond_dim")
+    uniform_memory = UMPS.uniform_memory
+    _is_uniform = _centers_start = True
+
+    def __init__(
+        self,
+        n_features: int,
+        in_dim: int | None = None,
+        out_dim: int | None = None,
+        bond_dim: int | None = None,
+        out_position: int | None = None,
+        tensors: Sequence[Tensor] | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        single(in_dim=in_dim, bond_dim=bond_dim)
+        cores = None
+        if tensors is not None:
+            if len(tensors) != 2:
+                raise ValueError(f"expected the shared and the output core, got {len(tensors)}")
+            cores = repeated(tensors[0], n_features)[1:]
+            cores.insert(n_features // 2 if out_position is None else out_position, tensors[1])
+        sizes = n_features, in_dim, out_dim, bond_dim
+        super().__init__(*sizes, out_position, "pbc", cores, *args, **options)

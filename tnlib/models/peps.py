@@ -139,15 +139,13 @@ class PEPS(EmbeddedNetwork):
 
 def _absorbed(edge: Sequence[Node], line: Sequence[Node], max_bond: int) -> list[Node]:
     """Multiply a line into the edge of the absorbed part, splitting off one site at a time."""
-    result: list[Node] = []
-    carried: list[Node] = []
+    result, carried = list[Node](), list[Node]()
     for i in range(len(line) - 1):
         block = product([*carried, edge[i], line[i]])
         rest = (*edge[i + 1 :], *line[i + 1 :])
         ahead = {axis for node in rest for axis, _ in block.is_connected_to(node)}
-        bonds = [axis for axis in block.axes if not axis.is_batch()]
-        onward = [axis for axis in bonds if axis in ahead]
-        behind = [axis for axis in bonds if axis not in onward]
+        onward = [axis for axis in block.axes if axis in ahead]
+        behind = [axis for axis in block.axes if axis not in ahead and not axis.is_batch()]
         site, *carried = block.split(behind, onward, side="right", rank=max_bond)
         result.append(site)
     return [*result, product([*carried, edge[-1], line[-1]])]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -93,6 +94,10 @@ class ChainStart:
     is_layer: bool
     like: Tensor
 
+    @property
+    def center(self) -> int:
+        return self.outputs[0] if self.outputs else len(self.shapes) - 1
+
     def cores(self, method: str | None, inputs: InputSummary, options: dict) -> list[Tensor]:
         """Return the cores for one of ``METHODS``; see ``MPS.initialize``."""
         if (method := method or "identity") not in METHODS:
@@ -101,32 +106,42 @@ class ChainStart:
             fills.check_options(method, options, ("std",))
         if method == "identity" and self.shared and not options:
             return self._uniform(inputs)
-        center = self.outputs[0] if self.outputs else len(self.shapes) - 1
-        outputs = set(self.outputs)  # A core that any input shares is made for inputs.
-        outputs = outputs if outputs.issuperset(self.shared) else outputs - set(self.shared)
-        neutral = inputs.neutral if method == "identity" else None
+        if method == "identity":
+            cores = self._near_identity(inputs, options.get("std", _NOISE))
+            # A ring's trace is its smallest bond. A shared core cannot make up for that.
+            if not self.is_open and (self.center not in self.shared or len(self.shared) == 1):
+                cores[self.center] /= min(shape[0] for shape in self.shapes)
+            return cores  # All their rows stay, which lets the boundary vectors learn.
+        if method == "randn_eye":
+            cores = self._near_identity(InputSummary(), options.get("std", _NOISE))
+        else:
+            cores = per_core(len(self.shapes), self.shared, partial(self._random, method, options))
+        if self.is_open:
+            cores[0][1:], cores[-1][:, :, 1:] = 0, 0
+        return cores
+
+    def _near_identity(self, inputs: InputSummary, std: float) -> list[Tensor]:
+        """Return noise plus the identity: for each value of an output, or times an input's weights."""
+        outputs, dims = set(self.outputs), {shape[1] for shape in self.shapes}
+        outputs -= set() if outputs.issuperset(self.shared) else set(self.shared)
+        weights = {dim: inputs.neutral_of(dim).to(self.like)[:, None] for dim in dims}
 
         def make(site: int) -> Tensor:
-            shape, like = self.shapes[site], self.like
-            if method in ("identity", "randn_eye"):
-                core = noise(shape, options.get("std", _NOISE), like)
-                return _plus_identity(core, site in outputs, neutral)
-            if method == "canonical":
-                return self._canonical(site, center)
-            if method == "unit" and not (self.is_layer and site in outputs):
-                return _haar(shape[1], shape[0], shape[2], like).transpose(0, 1)
-            if method == "unit":
-                return noise(shape, 1.0, like)
-            return fills.fill(shape, method, like.device, like.dtype, **options)
+            core = noise(self.shapes[site], std, self.like)
+            core.diagonal(0, 0, 2).add_(1 if site in outputs else weights[core.shape[1]])
+            return core
 
-        cores = per_core(len(self.shapes), self.shared, make)
-        if self.is_open and method != "identity":  # There, these let the boundary vectors learn.
-            cores[0][1:], cores[-1][:, :, 1:] = 0, 0
-        # The trace of the identity is the smallest bond. A shared core cannot make up for that.
-        is_shared = center in self.shared and len(self.shared) > 1
-        if method == "identity" and not self.is_open and not is_shared:
-            cores[center] /= min(shape[0] for shape in self.shapes)
-        return cores
+        return per_core(len(self.shapes), self.shared, make)
+
+    def _random(self, method: str, options: dict, site: int) -> Tensor:
+        (left, phys, right), like = self.shapes[site], self.like
+        if method == "canonical":
+            return self._canonical(site, self.center)
+        if method != "unit":
+            return fills.fill(self.shapes[site], method, like.device, like.dtype, **options)
+        if self.is_layer and site in self.outputs:
+            return noise(self.shapes[site], 1.0, like)
+        return _haar(phys, left, right, like).transpose(0, 1)
 
     def _canonical(self, site: int, center: int) -> Tensor:
         """Return a random isometry towards the centre, on the rows and columns that count."""
@@ -166,16 +181,6 @@ class ChainStart:
         diagonal = output[:n_lasting, :, :n_lasting].normal_().diagonal(0, 0, 2)
         diagonal += (1 - diagonal.sum(1, keepdim=True)) / n_lasting
         return [*[core] * site, output, *[core] * (count - site - 1)]
-
-
-def _plus_identity(core: Tensor, is_output: bool, neutral: Tensor | None) -> Tensor:
-    """Add the identity for each value of an output, or for an input times its neutral weights."""
-    diagonal = core.diagonal(0, 0, 2)
-    if is_output or neutral is None:
-        (diagonal if is_output else diagonal[0]).add_(1)
-    else:
-        diagonal.add_(neutral[:, None].to(core))
-    return core
 
 
 def _haar(count: int, rows: int, columns: int, like: Tensor) -> Tensor:

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from itertools import takewhile
 
 from torch import Tensor, nn
+
+from tnlib.modules import in_mode, unwrapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +18,8 @@ class TrainingHints:
         suggested_weight_decay: Their weight decay, likewise. A module that names only a rate has none.
         suggested_batch_size: The most samples per step. The first module with one wins.
         suggested_loss: The whole model's ``loss(output, y)``, unless a loss or a task is given.
-        adapt_to: The whole model's method, which gets some training inputs before the first step.
+        adapt_to: Gets some of its training inputs before the first step. In a ``Sequential``, only
+            layers without weights or statistics may come before it.
         n_samples_to_adapt: How many samples that is, at most.
         embedding: What the first layer applies to its input, which must lie in its ``domain``.
     """
@@ -33,3 +37,17 @@ def hints_of(module: nn.Module) -> TrainingHints:
     """Return the hints of a module itself, without those of its submodules."""
     names = (hint.name for hint in fields(TrainingHints))
     return TrainingHints(**{name: getattr(module, name) for name in names if hasattr(module, name)})
+
+
+def adapt(model: nn.Module, sample: Callable[[int], object]) -> None:
+    """Call ``adapt_to``, with ``sample(count)`` as the model's input.
+
+    Layers that learn would change the input of those after them, so the search ends at one.
+    """
+    model = unwrapped(model)
+    if (hints := hints_of(model)).adapt_to is not None:
+        hints.adapt_to(sample(hints.n_samples_to_adapt))
+    elif type(model) is nn.Sequential:
+        n_fixed = len(list(takewhile(lambda layer: not layer.state_dict(), list(model)[:-1])))
+        with in_mode(model, False):
+            adapt(model[n_fixed], lambda count: model[:n_fixed](sample(count)))

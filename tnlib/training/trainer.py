@@ -15,14 +15,14 @@ from tnlib.checkpoint import fill, model_state, save_run
 from tnlib.checkpoint.attachments import in_own_names
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
-from tnlib.modules import device_of, in_training, unwrapped
+from tnlib.modules import device_of, in_training
 from tnlib.sizes import positive
 from tnlib.training import resuming, rng
 from tnlib.training.batches import Inputs
 from tnlib.training.data import DataLike, Source, as_source, hold_out
 from tnlib.training.distributed import current_world, shares
 from tnlib.training.evaluation import Evaluation, History, Tally, measure
-from tnlib.training.hints import hints_of
+from tnlib.training.hints import adapt
 from tnlib.training.leakage import Sketcher, record, warn_if_seen
 from tnlib.training.optimization import (
     OptimizerLike,
@@ -129,8 +129,8 @@ def fit(
     if saved is not None:
         world.from_main(lambda: saved.check_same_run(model, settings))
         fill(saved.path, model, saved.weights, saved.header)
-    elif (hints := hints_of(unwrapped(model))).adapt_to is not None:
-        hints.adapt_to(source.sample(hints.n_samples_to_adapt)[0])
+    else:
+        adapt(model, lambda count: source.sample(count)[0])
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
