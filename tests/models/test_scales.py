@@ -127,7 +127,9 @@ def test_terms_may_drift_by_their_bonds_alone():
     assert math.prod(core.item() for core in model.tensors) == pytest.approx(2)
 
 
-@pytest.mark.parametrize(("dtype", "exponent"), [(torch.float32, 100), (torch.float64, 830)])
+@pytest.mark.parametrize(
+    ("dtype", "exponent"), [(torch.float32, 70), (torch.float32, 100), (torch.float64, 830)]
+)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_boundary_vectors_are_absorbed_at_any_scale(dtype, exponent, sign):
     model = MPS(6, 2, 3, init_method="randn", dtype=dtype)

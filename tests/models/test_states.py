@@ -184,3 +184,12 @@ def test_the_log_norm_of_wide_positive_cores_is_finite():
     assert MPS(20, 2, 200, init_method="ones").norm(log_scale=True).item() == pytest.approx(
         exact, 1e-5
     )
+
+
+def test_inpainting_a_complex_machine_follows_its_conditional():
+    state = MPS(4, 2, 3, init_method="randn", dtype=torch.complex128)
+    machine, x = BornMachine(tensors=state.tensors), torch.ones(6000, 4).long()
+    exact = dense_state(state).detach().abs().square()[:, :, 1].sum(2)
+    filled = machine.inpaint(x, torch.arange(4) == 2)
+    found = torch.bincount(2 * filled[:, 0] + filled[:, 1], minlength=4) / len(x)
+    assert (found - exact.flatten() / exact.sum()).abs().max() < 0.025

@@ -22,11 +22,11 @@ def _plain_sites(cores: Sequence[Tensor], allowed: Tensor) -> Sites | None:
     """Use one scale for each bond. Returns None if that leaves the range."""
     grams, diagonals = [cores[0].new_ones(1, 1, 1)], []
     for core, mask in zip(cores[::-1], allowed[:, :, None, :, None].unbind(1)[::-1], strict=True):
-        half = (grams[-1] @ core.flatten(0, 1).T).mT.unflatten(1, core.shape[:2]) * mask
+        half = (core.flatten(0, 1) @ grams[-1].mT).unflatten(1, core.shape[:2]) * mask
         gram = (half.flatten(2) @ core.flatten(1).mH).mT
-        diagonals.append(gram.diagonal(0, 1, 2))
-        grams.append(gram / gram[:, :1, :1])
-    fits = in_plain_range(torch.cat(diagonals, 1).abs().log2() / 2)
+        diagonals.append(gram.diagonal(0, 1, 2).abs())
+        grams.append(gram.div_(diagonals[-1][:, :1, None]))
+    fits = in_plain_range(torch.cat(diagonals, 1).log2() / 2)
     return zip(cores, grams[-2::-1], strict=True) if fits else None
 
 

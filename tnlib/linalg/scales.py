@@ -137,24 +137,31 @@ def _balanced(cores: Cores, lefts: list[Tensor], rights: list[Tensor]) -> tuple[
     return balanced, lacking.item() if lefts[-1].isfinite().any() else 0.0
 
 
+def _near_one(cores: Sequence[Tensor]) -> tuple[Cores, list[float]]:
+    """Divide each core by a power of two, unless it is near 1. Also returns the logarithms of those."""
+    peaks = [torch.linalg.vector_norm(core.detach(), math.inf).item() for core in cores]
+    units = [1.0 if 0.1 < peak < 10 else math.ldexp(0.5, math.frexp(peak)[1]) for peak in peaks]
+    cores = [core if unit == 1 else core / unit for core, unit in zip(cores, units, strict=True)]
+    return cores, list(map(math.log, units))
+
+
 def conditioned(cores: Sequence[Tensor]) -> tuple[Cores, list[float], bool]:
     """Return the same chain or ring, in a form that needs only one scale for each product.
 
     Returns:
         The cores, the logarithm of the scale that each lacks, and whether the gauge had to be
-        balanced. If not, each core was at most divided by a power of two.
+        balanced. If not, each core was only brought near 1.
     """
     if can_inspect(cores[0]):
         arrays = [core.numpy(force=True) for core in cores]
         lefts = _plain_exponents(arrays)
         rights = _plain_exponents([np.ascontiguousarray(it.T) for it in arrays[::-1]])[::-1]
         if in_plain_range(torch.cat(lefts + rights)) and not _is_lopsided_chain(lefts, rights):
-            return list(cores), [0.0] * len(cores), False
+            return *_near_one(cores), False
     backwards = mirrored(cores)
     lefts, rights = _left_exponents(cores), _left_exponents(backwards)[::-1]
     if not _is_lopsided_chain(lefts, rights):
-        units = [math.ldexp(0.5, math.frexp(core.abs().max().item())[1]) for core in cores]
-        return list(map(torch.div, cores, units)), list(map(math.log, units)), False
+        return *_near_one(cores), False
     if len(cores[0]) > 1:  # The first lap of a ring has found the gauge of its closing bond.
         lefts = _left_exponents(cores, lefts[-1])
         rights = _left_exponents(backwards, rights[0])[::-1]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tnlib.arguments import Reader, saved
+from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, TensorNetwork
 from tnlib.graph.wiring import aliases, join_chain
@@ -52,11 +53,8 @@ def closed(
     An open chain has no outer bonds, or ones of size 1. The second kind is also a ring, so
     ``boundary`` decides for it.
     """
-    cores = list(tensors)
+    cores = weighted(list(map(check_tensor, tensors)), None)
     positive("the number of tensors", len(cores), MOST_SITES)
-    if not all(isinstance(core, Tensor) for core in cores):
-        raise TypeError("tensors must be a list of torch.Tensor")
-    cores = weighted(cores, None)
     shapes, full = [tuple(core.shape) for core in cores], rank + n_batches
     is_open = cores[0].ndim < full
     if is_open and min(cores[0].ndim, cores[-1].ndim) > n_batches:

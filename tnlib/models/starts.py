@@ -136,19 +136,19 @@ class ChainStart:
     def _random(self, method: str, options: dict, site: int) -> Tensor:
         (left, phys, right), like = self.shapes[site], self.like
         if method == "canonical":
-            return self._canonical(site, self.center)
+            return self._canonical(site)
         if method != "unit":
             return fills.fill(self.shapes[site], method, like.device, like.dtype, **options)
         if self.is_layer and site in self.outputs:
             return noise(self.shapes[site], 1.0, like)
         return _haar(phys, left, right, like).transpose(0, 1)
 
-    def _canonical(self, site: int, center: int) -> Tensor:
+    def _canonical(self, site: int) -> Tensor:
         """Return a random isometry towards the centre, on the rows and columns that count."""
         core = self.like.new_zeros(self.shapes[site])
         live = core[:1] if self.is_open and site == 0 else core
         live = live[:, :, :1] if self.is_open and site == len(self.shapes) - 1 else live
-        left, phys, right = live.shape
+        (left, phys, right), center = live.shape, self.center
         sides = (left * phys, right) if site < center else (left, phys * right)
         values = noise(live.shape, 1.0, core) if site == center else _haar(1, *sides, core)
         values = values / values.norm() if site == center else values
