@@ -1,11 +1,11 @@
 """The squared amplitudes of an open chain as probabilities: exact sampling, and a first fit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from tnlib.linalg.scales import advanced, gauged, in_plain_range, mirrored
+from tnlib.linalg.scales import Cores, advanced, gauged, in_plain_range, mirrored
 
 _MOST_ELEMENTS = 3 * 10**7  # Of the environments that are held at once.
 _MOST_COUNTS = 4 * 10**7
@@ -18,7 +18,7 @@ _PSEUDO_COUNT = 0.05
 Sites = Iterable[tuple[Tensor, Tensor]]
 
 
-def _plain_sites(cores: Sequence[Tensor], allowed: Tensor) -> Sites | None:
+def _plain_sites(cores: Cores, allowed: Tensor) -> Sites | None:
     """Use one scale for each bond. Returns None if that leaves the range."""
     grams, diagonals = [cores[0].new_ones(1, 1, 1)], []
     for core, mask in zip(cores[::-1], allowed[:, :, None, :, None].unbind(1)[::-1], strict=True):
@@ -30,7 +30,7 @@ def _plain_sites(cores: Sequence[Tensor], allowed: Tensor) -> Sites | None:
     return zip(cores, grams[-2::-1], strict=True) if fits else None
 
 
-def _gauged_sites(cores: Sequence[Tensor], allowed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _gauged_sites(cores: Cores, allowed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Give each sample its own exponents, as known values can favour a direction by any factor."""
     steps = list(zip(mirrored(cores), allowed[:, :, None, :, None].unbind(1)[::-1], strict=True))
     rights = [(cores[0].new_ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.float64))]
@@ -41,9 +41,7 @@ def _gauged_sites(cores: Sequence[Tensor], allowed: Tensor) -> Iterator[tuple[Te
         yield gauged(core * mask, incoming, outgoing).transpose(1, 3).squeeze(0), gram
 
 
-def _draw(
-    cores: Sequence[Tensor], n: int, allowed: Tensor, generator: torch.Generator | None
-) -> Tensor:
+def _draw(cores: Cores, n: int, allowed: Tensor, generator: Generator | None) -> Tensor:
     """``allowed`` is ``(n or 1, site, value)``."""
     sites = _plain_sites(cores, allowed) or _gauged_sites(cores, allowed)
     state, rows, values = cores[0].new_ones(n, 1, 1), torch.arange(n), []
@@ -60,9 +58,7 @@ def _draw(
     return torch.stack(values, 1)
 
 
-def sample_chain(
-    cores: Sequence[Tensor], n: int, given: Tensor | None, generator: torch.Generator | None
-) -> Tensor:
+def sample_chain(cores: Cores, n: int, given: Tensor | None, generator: Generator | None) -> Tensor:
     """Return ``n`` samples, ``(n, site)``. They keep the entries of ``given`` that are not -1."""
     values = torch.arange(cores[0].shape[1])
     if given is None:

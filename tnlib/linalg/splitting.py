@@ -102,10 +102,6 @@ def _tolerance(matrix: Tensor) -> float:
     return torch.finfo(matrix.dtype).eps ** (2 / 3)
 
 
-def _inverse_where(keep: Tensor, values: Tensor) -> Tensor:
-    return keep / torch.where(keep, values, 1)
-
-
 class _Isometry(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -141,8 +137,9 @@ class _SingularVectors(_Isometry):
         squares = (rest * rest.conj()).real.sum(-1).unsqueeze(-2)
         s = squares.detach().sqrt()
         least = _tolerance(matrix) * s[..., :1]
-        gaps = _inverse_where((s - s.mT).abs() > least, squares - squares.mT)
-        return rest / size, gaps, _inverse_where(s > least, squares)
+        apart, large = (s - s.mT).abs() > least, s > least
+        gaps = apart / (squares - squares.mT).where(apart, 1)
+        return rest / size, gaps, large / squares.where(large, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Tensor:

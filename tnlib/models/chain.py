@@ -156,7 +156,7 @@ class Chain(EmbeddedNetwork):
     @property
     def bond_dim(self) -> list[int]:
         """The size of the bond to the right of each site, without an open chain's last."""
-        nodes = self._mats_env[:-1] if self.boundary == "obc" else self._mats_env
+        nodes = self.mats_env[:-1] if self.boundary == "obc" else self.mats_env
         return [node.size("right") for node in nodes]
 
     def update_bond_dim(self) -> None:

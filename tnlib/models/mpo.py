@@ -25,6 +25,8 @@ class MPSData(TensorNetwork):
     ``decompositions.vec_to_mps`` returns, and their bonds may have any size.
     """
 
+    bond_dim = Chain.bond_dim
+
     def __init__(
         self,
         n_features: int | None = None,
@@ -56,12 +58,6 @@ class MPSData(TensorNetwork):
     def phys_dim(self) -> list[int]:
         """The size of each site's open axis."""
         return [node.size("feature") for node in self.mats_env]
-
-    @property
-    def bond_dim(self) -> list[int]:
-        """The size of the bond to the right of each site, without an open chain's last."""
-        nodes = self.mats_env[:-1] if self.boundary == "obc" else self.mats_env
-        return [node.size("right") for node in nodes]
 
     @property
     def tensors(self) -> list[Tensor]:

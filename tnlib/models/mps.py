@@ -259,9 +259,11 @@ class MPS(Chain):
         log = self._replay("_transfer", None, None, None, "log") / 2
         return log if log_scale else log.exp()
 
-    def inner(self, other: "MPS", log_scale: bool = False) -> Any:
+    def inner(self, other: "MPS", log_scale: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Return ``<self|other>``, or like ``slogdet`` its phase and the logarithm of its size."""
-        _check_same_sites(self.phys_dim, _checked_state(other).phys_dim)
+        if not isinstance(other, MPS):
+            raise TypeError(f"expected an MPS, got {type(other).__name__}")
+        _check_same_sites(self.phys_dim, other.phys_dim)
         overlap = partial(self._replay, "_transfer", None, other, None)
         return (overlap("unit"), overlap("log")) if log_scale else overlap("value")
 
@@ -283,7 +285,7 @@ class MPS(Chain):
         if self.boundary != "obc" and self.bond_dim[-1] > 1:
             raise ValueError(f"{what} needs open boundaries")
 
-    def entropy(self, middle_site: int, renormalize: bool = False) -> Any:
+    def entropy(self, middle_site: int, renormalize: bool = False) -> Tensor | tuple[Tensor, ...]:
         """Return the entanglement entropy, in nats, of the cut after ``middle_site``.
 
         The Schmidt values are always normalized. With ``renormalize``, the result is a pair of
@@ -310,7 +312,9 @@ class MPS(Chain):
 
         If their ``input_weights`` differ, each input site of the sum has components for each term.
         """
-        terms = self.closed_cores(), _checked_state(other).closed_cores()
+        if not isinstance(other, MPS):
+            return NotImplemented
+        terms = self.closed_cores(), other.closed_cores()
         a, b, weights = on_shared_inputs(*terms, set(self._in_features))
         _check_same_sites([core.shape[1] for core in a], [core.shape[1] for core in b])
         return MPS(
@@ -353,12 +357,6 @@ class UMPS(MPS):
     def uniform_memory(self) -> Node:
         """A node with the shared core. Setting its tensor sets that of every site that has it."""
         return self._mats_env[self._shared_sites()[0]]
-
-
-def _checked_state(other: object) -> MPS:
-    if not isinstance(other, MPS):
-        raise TypeError(f"expected an MPS, got {type(other).__name__}")
-    return other
 
 
 def _check_same_sites(first: Sequence[int], second: Sequence[int]) -> None:

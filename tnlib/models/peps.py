@@ -81,8 +81,8 @@ class PEPS(EmbeddedNetwork):
         return cores
 
     def _site(self, i: int, j: int) -> Node:
-        (across, along) = self.bond_dim
-        (wraps_down, wraps_right) = [it == "pbc" for it in self.boundary]
+        across, along = self.bond_dim
+        wraps_down, wraps_right = [it == "pbc" for it in self.boundary]
         axes = {
             "input": self.in_dim,
             "left": across * (wraps_right or j > 0),

@@ -117,7 +117,7 @@ class Tree(EmbeddedNetwork):
         super().__init__("tree", n_batches, embedding)
         counts, shapes = _checked(sites_per_layer, bond_dim)
         self._check_embedding(shapes[0][:-1])
-        self.n_inputs = counts[0] * (len(shapes[0]) - 1)
+        self.sites_per_layer, self.n_inputs = counts, counts[0] * (len(shapes[0]) - 1)
         self.layers: list[list[Node]] = []
         for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
             axes, arity = [*["input"] * (len(shape) - 1), "output"], len(shape) - 1
@@ -139,11 +139,6 @@ class Tree(EmbeddedNetwork):
             stack = _on_inputs(stack, bases) if layer[0] is first else stack
             cores.update(zip(layer, stack.unbind(), strict=True))
         return cores
-
-    @property
-    def sites_per_layer(self) -> list[int]:
-        """The number of nodes in each layer, from the inputs to the root."""
-        return [len(layer) for layer in self.layers]
 
     @property
     def bond_dim(self) -> list[list[int]]:
