@@ -23,7 +23,7 @@ from tnlib.models import MPS, BornMachine
 from tnlib.models.convolutional import Convolutional
 from tnlib.modules import device_of
 from tnlib.sizes import positive
-from tnlib.training.batches import Inputs
+from tnlib.training.batches import Inputs, parts
 from tnlib.training.data import DataLike, as_source, hold_out
 from tnlib.training.distributed import ALONE
 from tnlib.training.evaluation import History, likely_cause, measure
@@ -92,7 +92,7 @@ def fit_sweeps(
     settled = infer_task(model, whole, loss, task, held_out)
     x, y = source.sample(source.n_samples)
     settled.check(y)
-    model.adapt_to(x)
+    model.adapt_to(x if isinstance(x, Tensor) else parts(x))
     shape = (-1, *[node.size("input") for node in model.out_env])
 
     def objective(outputs: Tensor) -> Tensor:
@@ -140,8 +140,8 @@ class Sweeper:
         self.has_output, self.is_turned = bool(model.out_features), model.out_features == [0]
         self.diagnose = partial(likely_cause, model, x)
         embedded = model.embed(x)
-        features = embedded if isinstance(embedded, list) else embedded.transpose(0, 1)
-        features = [feature.contiguous() for feature in features]
+        is_list = isinstance(embedded, list)
+        features = embedded if is_list else list(embedded.transpose(0, 1).contiguous())
         cores, logs, _ = conditioned(model.flat_cores())  # Their scales need not fit the dtype.
         cores = [core.to(features[0].dtype).to(features[0].device) for core in cores]
         # The output joins the site before it; or, if it is first, the one after.
@@ -240,9 +240,9 @@ def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
 
 def _outputs(left: Tensor, block: Tensor, right: Tensor) -> Tensor:
     """``(n, l)``, ``(l, c, r)`` and ``(n, r)`` give ``(n, c)``."""
-    matrix, parts = block.flatten(1), zip(left.split(_CHUNK), right.split(_CHUNK), strict=True)
-    terms = ((a @ matrix).unflatten(1, block.shape[1:]).mul_(b.unsqueeze(1)) for a, b in parts)
-    return torch.cat([term.sum(2) for term in terms])
+    matrix, chunks = block.flatten(1), zip(left.split(_CHUNK), right.split(_CHUNK), strict=True)
+    shape = block.shape[1:]
+    return torch.cat([(a @ matrix).unflatten(1, shape).mul_(b[:, None]).sum(2) for a, b in chunks])
 
 
 def _pull_back(left: Tensor, grad: Tensor, right: Tensor) -> Tensor:

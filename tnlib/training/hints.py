@@ -1,16 +1,15 @@
 """What a module can tell ``fit`` about how to train it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from itertools import takewhile
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 
 from tnlib.modules import in_mode, unwrapped
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingHints:
+class TrainingHints(Protocol):
     """The attributes that training reads from a module. Any module may define any of them.
 
     Attributes:
@@ -33,10 +32,19 @@ class TrainingHints:
     embedding: object = None
 
 
+class _Reader:
+    """Reads each hint only when it is asked for, as a rate may take a pass over all sites."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.module, name, getattr(TrainingHints, name))
+
+
 def hints_of(module: nn.Module) -> TrainingHints:
-    """Return the hints of a module itself, without those of its submodules."""
-    names = (hint.name for hint in fields(TrainingHints))
-    return TrainingHints(**{name: getattr(module, name) for name in names if hasattr(module, name)})
+    """Return the hints of a module itself, with the defaults for those that it lacks."""
+    return cast(TrainingHints, _Reader(module))
 
 
 def adapt(model: nn.Module, sample: Callable[[int], object]) -> None:

@@ -11,7 +11,8 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import add
 
 import numpy as np
 import torch
@@ -65,7 +66,7 @@ class Sketcher:
             size = self._done.size
             smallest = (part[:size].tolist() for part in np.unique(hashes, return_counts=True))
             new = Sketch(dict(zip(*smallest, strict=True)), len(hashes), size=size)
-            self._done, self._pending = _merged([self._done, new], sum), []
+            self._done, self._pending = _merged([self._done, new], add), []
         return self._done
 
 
@@ -100,16 +101,17 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _merged(sketches: Sequence[Sketch], combine: Callable[[list[int]], int]) -> Sketch:
-    """``combine`` is ``sum`` for parts of one data set, and ``max`` for sets that may be the same."""
-    size = min(sketch.size for sketch in sketches)
-    hashes = sorted({key for sketch in sketches for key in sketch.counts})[:size]
-    return Sketch(
-        {key: combine([sketch.counts.get(key, 0) for sketch in sketches]) for key in hashes},
-        combine([sketch.n_samples for sketch in sketches]),
-        any(sketch.is_partial for sketch in sketches),
-        size,
-    )
+def _merged(sketches: Sequence[Sketch], combine: Callable[[int, int], int]) -> Sketch:
+    """``combine`` is ``add`` for parts of one data set, and ``max`` for sets that may be the same."""
+
+    def merge(a: Sketch, b: Sketch) -> Sketch:
+        counts = a.counts | b.counts
+        counts |= {key: combine(a.counts[key], b.counts[key]) for key in a.counts.keys() & b.counts}
+        smallest = {key: counts[key] for key in sorted(counts)[: a.size]}
+        n_samples = combine(a.n_samples, b.n_samples)
+        return Sketch(smallest, n_samples, a.is_partial or b.is_partial, a.size)
+
+    return reduce(merge, sketches)
 
 
 def seen_by(model: nn.Module) -> Sketch:
@@ -128,7 +130,7 @@ def remember(model: nn.Module, *shards: Sketch) -> None:
 
     Adding the same data again changes nothing.
     """
-    sketch = _merged([seen_by(model), _merged(shards, sum)], max)
+    sketch = _merged([seen_by(model), _merged(shards, add)], max)
     table = np.array([list(sketch.counts), list(sketch.counts.values())], "<u4")
     counts = base64.b64encode(zlib.compress(table.tobytes())).decode()
     seen = {"counts": counts, "n_samples": sketch.n_samples, "is_partial": sketch.is_partial}

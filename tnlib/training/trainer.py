@@ -19,7 +19,7 @@ from tnlib.modules import device_of, in_training
 from tnlib.sizes import positive
 from tnlib.training import resuming, rng
 from tnlib.training.batches import Inputs
-from tnlib.training.data import DataLike, Source, as_source, hold_out
+from tnlib.training.data import DataLike, Source, Tensors, as_source, hold_out
 from tnlib.training.distributed import current_world, shares
 from tnlib.training.evaluation import Evaluation, History, Tally, measure
 from tnlib.training.hints import adapt
@@ -205,9 +205,13 @@ class Trainer:
         model, task, world, stepper = self.model, self.task, self.world, self.stepper
         tally, sketcher, n_before = Tally(task), self.sketcher, stepper.n_steps
         seed = (self.seed * 1_000_003 + len(self.history)) % 2**62
+        # Hashing batch by batch would slow the steps.
+        at_once = isinstance(self.source, Tensors) and world.size == 1
+        if sketcher is not None and at_once:
+            sketcher.add(next(self.source.peek())[0])
         try:
             for share in shares(self.source, world, self.batch_size, task.check, seed):
-                if sketcher is not None and share.count:
+                if sketcher is not None and share.count and not at_once:
                     sketcher.add(share.x)
                 rate = float(stepper.optimizer.param_groups[0]["lr"])
                 if self.augment is not None:
