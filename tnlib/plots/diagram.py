@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,13 +20,6 @@ _MOST_NODES = 600
 _MOST_LABELLED = 30
 _LONGEST_RUN = 5
 _COLOURS = {"parameter": "#7fb3e6", "fixed": "#d5d5d5", "data": "#f6c177"}
-_TEXT: dict[str, Any] = {
-    "fontsize": 8,
-    "zorder": 4,
-    "ha": "center",
-    "va": "center",
-    "parse_math": False,
-}
 _INK = "#444444"
 
 
@@ -125,23 +118,24 @@ def draw(network: TensorNetwork | Node, ax: Axes | None = None) -> Axes:
     inches = min(1.0, 12 / max(high - low))
     ax, labelled = axes_or_new(ax, tuple((high - low) * inches)), len(graph) <= _MOST_LABELLED
 
-    def write(point: np.ndarray, text: str, **style: Any) -> None:
-        if labelled:
-            ax.text(point[0], point[1], text, **_TEXT, **style)
+    def write(point: np.ndarray, text: str, is_backed: bool = False, always: bool = False) -> None:
+        if labelled or always:
+            box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5} if is_backed else None
+            label = ax.text(point[0], point[1], text, ha="center", va="center", bbox=box)
+            label.set(fontsize=8, zorder=4, parse_math=False)
 
     def mark(point: np.ndarray, area: float, kind: str, marker: str) -> None:
         area, colour = area * inches**2, _COLOURS[kind]
         ax.scatter(point[0], point[1], area, colour, marker=marker, edgecolors=_INK, zorder=3)
 
     is_row = all(point[1] == 0 for point in at.values())
-    backed = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
     for a, b, label in graph.edges(data="label"):
         left, right = sorted([at[a], at[b]], key=lambda point: point[0])
         is_straight = a is not b and (not is_row or right[0] - left[0] < 1.01)
-        write(_draw_bond(ax, left, right, is_straight), label, bbox=backed)
+        write(_draw_bond(ax, left, right, is_straight), label, is_backed=True)
     for node, point in at.items():
         if not isinstance(node, Node):
-            ax.text(point[0], point[1], f"⋯\n{node[1]}", bbox=backed, **_TEXT)
+            write(point, f"⋯\n{node[1]}", is_backed=True, always=True)
             continue
         stubs = _stubs(node)
         directions = _free_directions(point, [at[other] for other in graph[node]], len(stubs))

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,20 +18,14 @@ from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
 from tnlib.modules import device_of, in_training
 from tnlib.sizes import positive
-from tnlib.training import resuming, rng
+from tnlib.training import optimization, resuming, rng
 from tnlib.training.batches import Inputs
 from tnlib.training.data import DataLike, Source, Tensors, as_source, hold_out
 from tnlib.training.distributed import current_world, shares
 from tnlib.training.evaluation import Evaluation, History, Tally, measure
 from tnlib.training.hints import adapt
 from tnlib.training.leakage import Sketcher, record, warn_if_seen
-from tnlib.training.optimization import (
-    OptimizerLike,
-    Schedule,
-    SchedulerLike,
-    default_batch_size,
-    make_optimizer,
-)
+from tnlib.training.optimization import OptimizerLike, Schedule, SchedulerLike
 from tnlib.training.step import Stepper
 from tnlib.training.tasks import Loss, TaskName, infer_task
 
@@ -113,9 +108,9 @@ def fit(
     batch_size = whole.batch_size_for(batch_size)
     source, held_out = hold_out(whole, validation, batch_size)
     if batch_size is None:
-        batch_size = default_batch_size(model, source.n_samples)
+        batch_size = optimization.default_batch_size(model, source.n_samples)
     settled = infer_task(model, whole, loss, task, held_out, world)
-    optimizer = make_optimizer(model, optimizer, lr)
+    optimizer = optimization.make_optimizer(model, optimizer, lr)
     n_steps = max(world.gathered(source.n_batches(positive("batch_size", batch_size))))
     schedule = Schedule(scheduler, optimizer, epochs * n_steps)
     settings: resuming.Settings = {} if seed is None else {"seed": seed}
@@ -135,12 +130,11 @@ def fit(
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
     stepper = Stepper(model, settled, optimizer, max_grad_norm, world)
-    trainer = Trainer(
-        stepper, schedule, source, held_out, augment, batch_size, n_steps, seed, settings
-    )
+    trainer = Trainer(stepper, schedule, source, held_out, augment, batch_size, n_steps, seed)
     if saved is not None:
         trainer.restore(saved.state)
-    trainer.train(epochs, patience, progress, checkpoint)
+    save = None if checkpoint is None else partial(trainer.save, checkpoint, settings)
+    trainer.train(epochs, patience, progress, save)
     return trainer.history
 
 
@@ -156,7 +150,6 @@ class Trainer:
     batch_size: int
     n_steps: int  # In an epoch.
     seed: int
-    settings: resuming.Settings
     history: History = field(default_factory=History)
     best: tuple[tuple[float, float], dict[str, Tensor]] | None = None  # A score and its weights.
     sketcher: Sketcher | None = field(default_factory=Sketcher)  # Until all samples have come once.
@@ -167,7 +160,7 @@ class Trainer:
         self.model, self.task, self.world = stepper.model, stepper.task, stepper.world
 
     def train(
-        self, epochs: int, patience: int | None, progress: bool, checkpoint: PathLike | None
+        self, epochs: int, patience: int | None, progress: bool, save: Callable[[], None] | None
     ) -> None:
         """Run the epochs that are left, and write the checkpoint after each."""
         history = self.history
@@ -187,9 +180,9 @@ class Trainer:
                 if patience is not None and len(history) < epochs:
                     history.stopped_early = len(history) - 1 - (history.best_epoch or 0) >= patience
                 bar.set_postfix_str(history.latest(), refresh=False)
-                if checkpoint is not None:
+                if save is not None:
                     self._finish(epochs)  # So that the last file holds the model that is returned.
-                    self._save(checkpoint)
+                    save()
 
     def _finish(self, epochs: int) -> bool:
         """Return whether the run is over, and if so, go back to the best weights."""
@@ -239,8 +232,8 @@ class Trainer:
             self.history.best_epoch = len(self.history) - 1
         self.schedule.after_epoch((result or trained).loss)
 
-    def _save(self, path: PathLike) -> None:
-        scheduler, settings = self.schedule.scheduler, self.settings
+    def save(self, path: PathLike, settings: resuming.Settings) -> None:
+        scheduler = self.schedule.scheduler
         generators = rng.snapshot(device_of(self.model), self.source.generators)
         state = {
             "shape": {name: settings[name] for name in ("epochs", "batch size", "samples")},
