@@ -156,6 +156,15 @@ def test_transforms_and_compiled_models_are_right_too():
     assert_near(torch.func.jvp(model, (x,), (x,))[1], torch.full((2,), 120.0), 1e-5)
 
 
+def test_exporting_and_compiled_transforms_leave_a_model_usable():
+    torch.compiler.reset()
+    model, x = MPSLayer(8, 2, 3, 2, std=0.1), torch.rand(3, 7, 2)
+    expected, mapped = model(x), torch.func.vmap(model)
+    assert_near(torch.export.export(model, (x,)).module()(x), expected, 1e-5)
+    for function in (mapped, torch.compile(mapped, backend="eager")):
+        assert_near(function(x[:, None])[:, 0], expected, 1e-5)
+
+
 def test_a_traced_graph_raises_where_it_would_be_wrong():
     model = MPS(tensors=drifting_sum(1.0, torch.float32))
     x = torch.full((2, 60, 2), 0.5)

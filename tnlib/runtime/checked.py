@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tnlib.kernels.magnitudes import Report, gradients_stay_in_range
-from tnlib.kernels.modes import can_read, is_capturing, peak
+from tnlib.kernels.modes import can_read, is_capturing, peak, transforming
 from tnlib.runtime.executable import Executable
 from tnlib.runtime.wide import run_wide
 
@@ -38,8 +38,8 @@ def run_checked(executable: Executable, given: Sequence[Tensor], max_elements: i
     operands = in_working_precision(given)
     result, reports = executable.run(operands, max_elements)
     if reports and (in_range := _verdict(result, reports)) is not True:
-        if not can_read(result):
-            result = _guarded(result, torch.as_tensor(in_range, device=result.device))
+        if isinstance(in_range, Tensor) and not can_read(result):
+            result = _guarded(result, in_range)
         elif not _holds(in_range):
             result = _wider(executable, operands, max_elements, result.detach())
     if operands is given:
@@ -71,8 +71,9 @@ def _holds(in_range: Tensor | bool) -> bool:
 
 
 def _guarded(result: Tensor, in_range: Tensor) -> Tensor:
-    """Make a graph fail where it would be wrong. An assertion would take a GPU's context along."""
-    if is_capturing(result):
+    """Make a graph fail where it would be wrong."""
+    # An assertion would take a GPU's context along, and vmap has no rule for one.
+    if is_capturing(result) or transforming():
         return result.masked_fill(~in_range, math.nan)
     torch._assert_async(in_range | result.isnan().any(), _OUT_OF_RANGE)
     return result

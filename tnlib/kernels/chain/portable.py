@@ -104,7 +104,9 @@ def products(
     reports: list[Report], layout: ChainLayout, x: Tensor, *weights: Tensor
 ) -> list[Tensor]:
     """Return the ends ``(batch, n_ends)``, their exponents ``(batch, n_rows)`` and the passthroughs."""
-    core_at, column_at = _positions(layout, x.device)
+    # The tensors of an export are stand-ins, which must not stay in the cache.
+    positions = _positions.__wrapped__ if torch.compiler.is_exporting() else _positions
+    core_at, column_at = positions(layout, x.device)
     dtype, batch = torch.promote_types(x.dtype, torch.float32), x.shape[0]
     constants = torch.arange(2, device=x.device).to(dtype)
     flat = torch.cat([constants, *[weight.reshape(-1).to(dtype) for weight in weights]])
