@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.contract.cases import MODELS
-from tests.helpers import assert_near
+from tests.helpers import ROOT, assert_near
+from tests.test_examples import blocks_of
 from tnlib import runtime
 from tnlib.compiler import ops, plan
 from tnlib.compiler.builder import Builder
@@ -62,3 +63,9 @@ def test_a_new_operation_is_one_class_and_one_kernel(monkeypatch):
 
 def test_a_dynamic_size_equals_no_plain_one():
     assert len({(64,), (BatchDim(64),), (DynamicDim(64),), (BATCH,)}) == 3
+
+
+def test_the_manual_shows_what_explain_prints(capsys):
+    page = ROOT / "docs" / "architecture.md"
+    exec(blocks_of(page, "python")[0], {})
+    assert capsys.readouterr().out in blocks_of(page, "text")
