@@ -16,20 +16,9 @@ from tnlib.compiler import ops
 from tnlib.compiler.ir import Axes
 from tnlib.graph.pieces import Piece, target_of
 from tnlib.graph.recorder import Value, apply
-from tnlib.kernels import implements
 
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
-
-
-@implements(ops.Diagonal)
-def _diagonal(op: ops.Diagonal, tensor: Tensor) -> Tensor:
-    order: list[int] = []
-    for axis in op.ties:
-        if axis in order:
-            tensor, axis = tensor.movedim(axis, -1).diag_embed(0, axis, -1), tensor.ndim
-        order.append(axis)
-    return tensor.permute(order)
 
 
 def formed(node: Node) -> Value:

@@ -169,7 +169,12 @@ class Edge:
         for node, tensor in resized.items():
             node._assign(tensor)
 
-    __xor__, connect, disconnect = connect, connect, disconnect
+    __xor__, disconnect = connect, disconnect
+
+    def connect(self, other: Edge) -> Edge:
+        """Join two dangling edges; the same as ``self ^ other``."""
+        return self ^ other
+
     contract, contract_ = contraction.contract, in_place.contract_
     svd, svdr, qr, rq = splits.svd, splits.svdr, splits.qr, splits.rq
     svd_, svdr_, qr_, rq_ = in_place.svd_, in_place.svdr_, in_place.qr_, in_place.rq_

@@ -552,13 +552,20 @@ class Node(AbstractNode):
         """Return the ``p``-norm of the entries over ``axis`` (default: all), as a plain tensor."""
         return torch.linalg.vector_norm(self.require_tensor(), p, self._positions(axis), keepdim)
 
+    def contract_between(self, other: "Node") -> "Node":
+        """Sum over all bonds to ``other``; the same as ``self @ other``."""
+        return self @ other
+
+    def contract_between_(self, other: "Node") -> "Node":
+        """Replace this node and ``other`` by their contraction."""
+        return in_place.contract_between_(self, other)
+
     __array_ufunc__ = None  # NumPy scalars on the left defer to the node.
     __add__, __radd__ = _arithmetic("+"), _arithmetic("+", True)
     __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", True)
     __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", True)
     __truediv__, __rtruediv__ = _arithmetic("/"), _arithmetic("/", True)
-    __matmul__ = contract_between = contraction.contract_between
-    __mod__, contract_between_ = contraction.tprod, in_place.contract_between_
+    __matmul__, __mod__ = contraction.contract_between, contraction.tprod
     conj, log_abs, renormalize = operations.conj, operations.log_abs, operations.renormalize
     permute, permute_ = operations.permute, in_place.permute_
     split, split_ = splits.split, in_place.split_

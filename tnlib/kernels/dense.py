@@ -73,6 +73,16 @@ def _gather(op: ops.Gather, flat: Tensor) -> Tensor:
     return flat.index_select(0, positions.flatten()).view(positions.shape)
 
 
+@implements(ops.Diagonal)
+def _diagonal(op: ops.Diagonal, tensor: Tensor) -> Tensor:
+    order: list[int] = []
+    for axis in op.ties:
+        if axis in order:
+            tensor, axis = tensor.movedim(axis, -1).diag_embed(0, axis, -1), tensor.ndim
+        order.append(axis)
+    return tensor.permute(order)
+
+
 @implements(ops.WithNumber)
 def _with_number(op: ops.WithNumber, tensor: Tensor) -> Tensor:
     return _OPERATORS[op.operator](*((op.number, tensor) if op.reflected else (tensor, op.number)))

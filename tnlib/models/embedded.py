@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlib.arguments import arguments_of
 from tnlib.embeddings import Basis, check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork
@@ -61,6 +62,7 @@ class EmbeddedNetwork(TensorNetwork):
     _own_site: int | None = None  # The output of a layer, which never shares its core.
     _centers_start = False  # Whether the default start depends on the mean of the input.
     _start: Tensor | None = None  # A copy of that start, for as long as data may replace it.
+    config = arguments_of
 
     def __init__(self, name: str, n_batches: int, embedding: EmbeddingLike | None) -> None:
         super().__init__(name)

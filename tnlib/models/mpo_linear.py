@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.arguments import saved
+from tnlib.arguments import arguments_of, saved
 from tnlib.embeddings import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork
@@ -65,6 +65,7 @@ class MPOLinear(TensorNetwork):
     saved_arguments = saved(
         "in_features", "out_features", "in_shape", "out_shape", "bias", rank=lambda it: it.bond_dim
     )
+    config = arguments_of
 
     def __init__(
         self,

@@ -84,17 +84,11 @@ def doubt_about(
     source = source if isinstance(source, Tensors) else sample_of(source)
     seen = leakage.seen_by(model)
     is_training_data = retrains or seen.is_partial or seen == leakage.sketch_of(source)
-    if is_training_data and leakage.overlaps(_all_rows(source), _all_rows(judge)):
+    if is_training_data and leakage.overlaps(
+        leakage.sketch_of(source, _MOST_COMPARED), leakage.sketch_of(judge, _MOST_COMPARED)
+    ):
         return "the validation data repeats samples of the training data"
     return None
-
-
-def _all_rows(source: Source) -> leakage.Sketch:
-    """Return a sketch that is large enough to find a few samples among very many."""
-    sketcher = leakage.Sketcher(_MOST_COMPARED)
-    for x, _ in source.peek():
-        sketcher.add(x)
-    return sketcher.sketch()
 
 
 def _split_of_fit(model: nn.Module, whole: Source) -> Split | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.arguments import saved
+from tnlib.arguments import arguments_of, saved
 from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
@@ -57,6 +57,7 @@ class RPNHead(TensorNetwork):
     saved_arguments = saved(*_BUILT_FROM, *_OPTIONS)
     suggested_batch_size = 64
     suggested_weight_decay = 0.2
+    config = arguments_of
 
     def __init__(
         self,

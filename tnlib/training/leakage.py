@@ -173,8 +173,8 @@ def record(model: nn.Module, task: Task, source: Source, shards: list[Sketch]) -
     remember(model, *shards)
 
 
-def sketch_of(source: Source) -> Sketch:
-    sketcher = Sketcher()
+def sketch_of(source: Source, size: int = _N_HASHES) -> Sketch:
+    sketcher = Sketcher(size)
     for x, _ in source.peek():
         sketcher.add(x)
     return sketcher.sketch()
