@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from tnlib.kernels.modes import can_read, peak, transforming
+from tnlib.kernels.modes import can_read, is_capturing, peak, transforming
 from tnlib.sizes import positive
 
 MOST_COMPONENTS = 1024
@@ -26,8 +26,16 @@ def check_tensor(data: object) -> Tensor:
     return data
 
 
+def refuse_in_graph(is_bad: Tensor, message: str) -> None:
+    """Make a compiled or traced graph raise, where Python cannot look at the values."""
+    if not (transforming() or is_capturing(is_bad)):
+        torch._assert_async(~is_bad.any(), message)
+
+
 def _check_range(data: Tensor, high: float, what: str) -> None:
-    if can_read(data) and data.numel():
+    if not can_read(data):
+        refuse_in_graph((data < 0) | (data > high), f"{what} takes values in [0, {high}]")
+    elif data.numel():
         data = data.detach()
         if transforming():
             low, top = -peak(data * -1.0), peak(data)

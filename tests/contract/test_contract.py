@@ -249,3 +249,11 @@ def test_a_layer_trains_after_a_small_cnn(name):
     history = tn.fit(model, data, epochs=20, progress=False)
     assert history.loss[-1] < history.loss[0] < math.inf
     assert not torch.equal(model[0].weight, before["0.weight"])
+
+
+@pytest.mark.parametrize("name", ["MPSLayer", "MPOLinear", "ConvTree", "DualLPHMReconciliation"])
+def test_config_builds_a_model_that_takes_the_state_dict(name):
+    model, x = CASES[name].build().eval(), CASES[name].input(3)
+    other = type(model)(**model.config()).eval()
+    other.load_state_dict(model.state_dict())
+    assert_near(other(x), model(x), 1e-6)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import tnlib as tn
 from tnlib import embeddings
 
 X = torch.tensor([[0.0, 0.3, 1.0]], dtype=torch.float64)
@@ -52,3 +53,14 @@ def test_values_out_of_range_are_refused():
     ):
         with pytest.raises(ValueError, match="takes values in"):
             call()
+
+
+def test_a_compiled_model_refuses_codes_out_of_range():
+    layer = tn.models.MPSLayer(5, out_dim=2, bond_dim=2, embedding=tn.embeddings.Basis(2))
+    for model in (layer, tn.models.BornMachine(4, 2, 2)):
+        torch.compiler.reset()
+        x = torch.tensor([[0, 1, 1, 0]])
+        expected, compiled = model(x), torch.compile(model, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(x), expected)
+        with pytest.raises(RuntimeError, match=r"from 0 to 1|in \[0, 1\]"):
+            compiled(2 * x)

@@ -52,9 +52,8 @@ def _classes() -> dict[str, type[nn.Module]]:
 
 def saved_arguments(module: nn.Module) -> dict[str, object]:
     """Like ``arguments_of``, but a network may write ``config()`` instead of declaring them."""
-    if isinstance(module, TensorNetwork) and callable(config := getattr(module, "config", None)):
-        return config()
-    found = arguments_of(module).items()
+    config = getattr(module, "config", None) if isinstance(module, TensorNetwork) else None
+    found = (config() if callable(config) else arguments_of(module)).items()
     return {name: it.arguments() if isinstance(it, Processing) else it for name, it in found}
 
 

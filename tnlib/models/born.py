@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tnlib.arguments import saved
-from tnlib.embeddings import one_hot
+from tnlib.embeddings import one_hot, refuse_in_graph
 from tnlib.errors import ShapeError
 from tnlib.graph import Node
 from tnlib.graph.network import Explanation
@@ -93,13 +93,14 @@ class BornMachine(MPS):
 
     def _categories(self, x: Tensor) -> Tensor:
         x = self._flattened(x)
-        if can_read(x) and x.numel():
-            values = x.detach() if x.is_floating_point() else x.float()
-            bad = (values < 0) | (values >= self.n_categories) | (values.frac() > 0)
-            if peak(bad):
-                wanted = f"integers from 0 to {self.n_categories - 1}"
-                found = f"{peak(values.where(bad, -torch.inf)):g}"
-                raise ValueError(f"expected {wanted}, got {found}; binarize grey images as x > 0.5")
+        values = x.detach() if x.is_floating_point() else x.float()
+        bad = (values < 0) | (values >= self.n_categories) | (values.frac() > 0)
+        wanted = f"expected integers from 0 to {self.n_categories - 1}"
+        if not can_read(x):
+            refuse_in_graph(bad, wanted)
+        elif peak(bad) > 0:
+            found = peak(values.where(bad, -torch.inf))
+            raise ValueError(f"{wanted}, got {found:g}; binarize grey images as x > 0.5")
         return x
 
     def embed(self, data: Tensor) -> Tensor:
