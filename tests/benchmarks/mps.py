@@ -111,12 +111,13 @@ def resources(device):
     )
     code = """
         import time, torch
+        torch.manual_seed(0)
         times = [time.perf_counter()]
         import tnlib as tn
         times.append(time.perf_counter())
         model = {}
         times.append(time.perf_counter())
-        model(torch.ones{}).sum().backward()
+        model(torch.rand{}).sum().backward()
         print(*[format(b - a, ".2f") for a, b in zip(times, [*times[1:], time.perf_counter()])])
     """
     builds = {
