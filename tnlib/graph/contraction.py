@@ -56,14 +56,18 @@ def _contracted(name: str, nodes: Sequence[Node], pattern: _Pattern) -> Node:
                 f"but {nodes[j].name}[{nodes[j].axes_names[other]}] has size {other_size}"
             )
     (value,) = apply(op, operands)
-    names = [nodes[i]._base_names[axis] for i, axis in pattern.origins]
-    ports = [nodes[i]._ports[axis] for i, axis in pattern.origins]
+    names, ports = [], []
+    for i, axis in pattern.origins:
+        names.append(nodes[i]._base_names[axis])
+        ports.append(nodes[i]._ports[axis])
     return nodes[0]._result(name, value, names, ports, ties)
 
 
 def _joined_axes(node1: Node, node2: Node) -> list[tuple[int, int]]:
-    ports = node2._ports
-    pairs = [(i, ports.index(p.partner)) for i, p in enumerate(node1._ports) if p.partner in ports]
+    pairs = []
+    for i, port in enumerate(node1._ports):
+        if port.partner is not None and port.partner in node2._ports:
+            pairs.append((i, node2._ports.index(port.partner)))
     return [(i, j) for i, j in pairs if i < j] if node1 is node2 else pairs
 
 

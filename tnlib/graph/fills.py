@@ -38,7 +38,8 @@ def fill(
         mean, std = options.get("mean", 0.0), options.get("std", 1.0)
         if not std >= 0:
             raise ValueError(f"std must be at least 0, got {std}")
-        tensor = torch.randn(shape, device=device, dtype=dtype).mul_(std)
+        tensor = torch.randn(shape, device=device, dtype=dtype)
+        tensor = tensor if std == 1 else tensor.mul_(std)
         return tensor.add_(mean) if mean else tensor
     tensor = (torch.ones if method == "ones" else torch.zeros)(shape, device=device, dtype=dtype)
     if method == "copy":

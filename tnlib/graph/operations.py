@@ -31,14 +31,15 @@ def arithmetic(symbol: ops.Operator, node: Node, other: Operand, reflected: bool
     """Combine a node entry by entry with something that broadcasts to its shape."""
     check_nodes(node)
     name, own = {"+": "add", "-": "sub", "*": "mul", "/": "div"}[symbol], node._operand()
-    if isinstance(other, Number):
-        return _entrywise(name, node, ops.WithNumber(symbol, other, reflected), own)  # type: ignore[arg-type]
     value = other._operand() if is_node(other) else other
     if not isinstance(value, Value):
-        raise TypeError(f"expected a Node, a tensor or a number, got {type(other).__name__}")
-    sizes = zip(own.shape[::-1], value.shape[::-1], strict=False)
-    if len(value.shape) > node.rank or any(b != 1 and sizes_differ(a, b) for a, b in sizes):
-        raise ShapeError(f"shape {tuple(value.shape)} does not broadcast to {node}")
+        if not isinstance(other, Number):
+            raise TypeError(f"expected a Node, a tensor or a number, got {type(other).__name__}")
+        return _entrywise(name, node, ops.WithNumber(symbol, other, reflected), own)  # type: ignore[arg-type]
+    if (shape := value.shape) != own.shape:
+        sizes = zip(own.shape[::-1], shape[::-1], strict=False)
+        if len(shape) > node.rank or any(b != 1 and sizes_differ(a, b) for a, b in sizes):
+            raise ShapeError(f"shape {tuple(shape)} does not broadcast to {node}")
     operands = [value, own] if reflected else [own, value]
     return _entrywise(name, node, ops.Arithmetic(symbol), *operands)
 

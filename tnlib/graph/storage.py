@@ -120,7 +120,8 @@ class Storage:
         return attribute(self.network, slot.key)
 
     def read(self, slot: Slot) -> Tensor:
-        return piece_of(attribute(self.network, slot.key), slot.piece)
+        whole = attribute(self.network, slot.key)
+        return piece_of(whole, slot.piece) if slot.piece else whole
 
     def read_all(self, slots: Sequence[Slot]) -> list[Tensor]:
         """Read many tensors, with one split for each shard so that gradients stay cheap."""

@@ -75,14 +75,15 @@ def check_mode(mode: str, rule: Truncation, allowed: tuple[str, ...] = MODES) ->
     """Raise unless ``mode`` is allowed and can honour ``rule``."""
     if mode not in allowed:
         raise ValueError(f"mode must be one of {allowed}, got {mode!r}")
-    if mode in ("qr", "rq") and rule != Truncation():
+    if mode in ("qr", "rq") and (rule.rank is not None or rule.reads_values):
         raise ValueError(f"mode {mode!r} cannot truncate; use mode 'svd' with {rule}")
 
 
 def _factorize(function: Callable[[Tensor], Sequence[Tensor]], matrix: Tensor) -> list[Tensor]:
     """Factorize on the CPU for Apple's device, and retry there in float64 after a failure."""
     first = matrix.cpu() if matrix.device.type == "mps" else matrix
-    first = first.to(torch.promote_types(matrix.dtype, torch.float32))
+    if (dtype := torch.promote_types(matrix.dtype, torch.float32)) != matrix.dtype:
+        first = first.to(dtype)
     try:
         factors = function(first)
         if first is matrix:
@@ -119,7 +120,7 @@ class _SingularVectors(_Isometry):
     def forward(matrix: Tensor) -> tuple[Tensor, Tensor]:
         matrix = matrix.nan_to_num(0.0, 0.0, 0.0)  # NaN comes back through Qᴴ A.
         rows, columns = matrix.shape[-2:]
-        if rows <= columns and matrix.is_cpu and matrix.real.element_size() == 4:
+        if rows <= columns and matrix.is_cpu and matrix.dtype in (torch.float32, torch.complex64):
             # Squaring in double precision loses nothing that single precision had, and is faster.
             wide = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
             with suppress(torch.linalg.LinAlgError):
@@ -212,7 +213,8 @@ def split_matrix(
         rest = q.mH @ matrix
         return q, triangle + (rest - rest.detach())
     q, spectrum = (_SingularVectors.apply if needs_node else _SingularVectors.forward)(matrix)
-    q = q[..., : rule.n_kept(spectrum)]
+    if (rank := rule.n_kept(spectrum)) < q.shape[-1]:
+        q = q[..., :rank]
     if mode == "svdr":
         q = q * (torch.randint(2, q.shape[-1:], device=q.device) * 2 - 1)
     return q, q.mH @ matrix
