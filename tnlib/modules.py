@@ -9,6 +9,20 @@ import torch
 from torch import nn
 
 
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
+
+
+def has_finite_weights(model: nn.Module) -> bool:
+    return all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def check_finite(model: nn.Module) -> None:
+    if not has_finite_weights(model):
+        raise ValueError("the model has weights that are NaN or infinite")
+
+
 def n_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 

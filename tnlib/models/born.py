@@ -14,10 +14,10 @@ from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_read, peak
 from tnlib.linalg.born import mixture_cores, sample_chain
 from tnlib.linalg.chains import exact
-from tnlib.models.canonical import check_finite
 from tnlib.models.input_weights import weighted
 from tnlib.models.mps import MPS
 from tnlib.models.starts import InputSummary
+from tnlib.modules import check_finite
 from tnlib.sizes import Sizes, positive, single, span
 
 _NOISE = 1e-2

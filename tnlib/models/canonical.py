@@ -12,6 +12,7 @@ from torch import Tensor
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.scales import Cores, with_scale
 from tnlib.linalg.splitting import Truncation, check_mode
+from tnlib.modules import check_finite
 from tnlib.sizes import span
 
 CanonicalMode = Literal["svd", "svdr", "qr"]
@@ -37,11 +38,6 @@ class CanonicalReport:
             f"CanonicalReport(bonds {span(self.bond_dim_before)} -> {span(self.bond_dim)}, "
             f"parameters {self.parameters_before:,} -> {self.parameters:,})"
         )
-
-
-def check_finite(model: TensorNetwork) -> None:
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise ValueError("the model has weights that are NaN or infinite")
 
 
 def check_factorizable(model: TensorNetwork, nodes: Sequence[Node]) -> None:

@@ -17,12 +17,13 @@ from tnlib.graph import Edge, Node
 from tnlib.graph.node import Device
 from tnlib.linalg import chains
 from tnlib.linalg.scales import Cores
-from tnlib.models.canonical import check_finite, replace_cores
+from tnlib.models.canonical import replace_cores
 from tnlib.models.chain import Boundary, Chain, closed, core_shapes, repeated, saved_once
 from tnlib.models.contractions import Form, applied, blocks_of, marginal, transfer
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.starts import ChainStart, InputSummary
+from tnlib.modules import check_finite
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tnlib.checkpoint.attachments import own_parameters
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.contraction import ends_of
-from tnlib.modules import n_parameters
+from tnlib.modules import check_module, n_parameters
 
 
 @runtime_checkable
@@ -43,8 +43,7 @@ def find_bonds(model: nn.Module) -> list[Bond]:
 
     Cores that are tied, masked or parametrized keep their sizes, as new ones would undo that.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
+    check_module(model)
     bonds, own = list[Bond](), own_parameters(model)
     for layer in model.modules():
         if not isinstance(layer, TensorNetwork):

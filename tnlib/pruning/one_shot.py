@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import get_args
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from tnlib.checkpoint.attachments import running_eagerly
 from tnlib.devices import DeviceLike
 from tnlib.linalg.chains import exact
-from tnlib.modules import in_mode, n_parameters, unwrapped
+from tnlib.modules import check_finite, in_mode, n_parameters, unwrapped
 from tnlib.provenance import provenance_of, update_provenance
 from tnlib.pruning import floors
 from tnlib.pruning.balancing import Balancing
@@ -22,10 +21,10 @@ from tnlib.pruning.importance import from_data, from_weights
 from tnlib.sizes import positive
 from tnlib.training.batches import call
 from tnlib.training.data import Source, as_source
-from tnlib.training.distributed import World
+from tnlib.training.distributed import ALONE
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.hints import hints_of
-from tnlib.training.tasks import Loss, Task, TaskName, infer_task
+from tnlib.training.tasks import Loss, Task, TaskName, check_task_name, infer_task
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,10 +129,8 @@ def prune(
     if (budget, max_drop, rank) == (None, None, None) or None not in (budget, max_drop):
         raise ValueError("give one target: max_params, keep, max_drop or rank")
     floors.check_fractions(max_drop=max_drop)
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise ValueError("the model has weights that are NaN or infinite")
-    if task not in (None, *get_args(TaskName)):
-        raise ValueError(f"task must be one of {get_args(TaskName)}, got {task!r}")
+    check_finite(model)
+    check_task_name(task)
     rank = None if rank is None else positive("rank", rank)
     with torch.inference_mode(False), running_eagerly(model):
         model = floors.working_copy(model, device)
@@ -143,7 +140,7 @@ def prune(
         settled = _task(model, judge, loss, task)
 
         def evaluate(it: nn.Module) -> Evaluation | None:
-            return floors.judged(it, judge, settled, World()) if judge and settled else None
+            return floors.judged(it, judge, settled, ALONE) if judge and settled else None
 
         def passes(level: int) -> bool:
             after = evaluate(balancing.pruned(level))
@@ -187,7 +184,7 @@ def _data(
         sample = None if data is None else floors.sample_of(as_source(data, model))
         return sample, sample, "there is no validation data"
     if data is not None:
-        split = floors.split_data(model, as_source(data, model), validation, World(), False)
+        split = floors.split_data(model, as_source(data, model), validation, ALONE, False)
         return floors.sample_of(split.source), split.judge, split.doubt
     if isinstance(validation, Real):
         raise ValueError(f"validation={validation} is a share of the data, but no data is given")

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
+from tnlib.modules import check_module
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
 from tnlib.training.conversion import Converter
@@ -220,8 +221,7 @@ DataLike = Sequence[object] | ArrayLike | Dataset | DataLoader | Source  # (x, y
 
 def as_source(data: object, model: nn.Module, batch_size: int | None = None) -> Source:
     """Wrap data for a model. Only a stream needs its ``batch_size`` now."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
+    check_module(model)
     return data if isinstance(data, Source) else _wrapped(data, Converter(model), batch_size)
 
 

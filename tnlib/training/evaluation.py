@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
 from tnlib.models.embedded import EmbeddedNetwork
-from tnlib.modules import device_of, in_mode
+from tnlib.modules import device_of, has_finite_weights, in_mode
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, Inputs, call, joined, length, moved, parts, row_shapes
 from tnlib.training.data import DataLike, Source, as_source
@@ -241,7 +241,7 @@ def evaluate(
 
 def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:
     """Return a sentence on what probably made the outputs at this step non-finite or zero."""
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+    if not has_finite_weights(model):
         return "Some of the model's weights are NaN or infinite."
     largest = max(float(part.abs().max()) for part in parts(x))
     if largest > 20:

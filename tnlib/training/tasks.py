@@ -165,6 +165,11 @@ def _is_transposed(y: Tensor, output: Tensor) -> bool:
     return ours != theirs and sorted(ours) == sorted(theirs)
 
 
+def check_task_name(name: TaskName | None) -> None:
+    if name is not None and name not in get_args(TaskName):
+        raise ValueError(f"task must be one of {get_args(TaskName)}, got {name!r}")
+
+
 def infer_task(
     model: nn.Module,
     source: Source,
@@ -178,8 +183,7 @@ def infer_task(
     Targets in memory, and those of ``held_out``, are checked now. ``Source.batches`` checks the
     others as they come.
     """
-    if name is not None and name not in get_args(TaskName):
-        raise ValueError(f"task must be one of {get_args(TaskName)}, got {name!r}")
+    check_task_name(name)
     output, y = _first_outputs(model, source)
     ends_in_sigmoid = any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
     are_logits = not (ends_in_sigmoid or _is_among(loss, _OF_PROBABILITIES))
