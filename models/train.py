@@ -21,16 +21,22 @@ def trained(model, data, **options):
     return model
 
 
+def shrunk(data, **options):
+    model = tn.load(HERE / "mps-mnist.safetensors")
+    return tn.prune_and_retrain(model, data.train, augment=WARP, **(RECIPE | options)).model
+
+
 def mps_mnist(data):
     model = tn.models.MPSLayer(785, out_dim=10, bond_dim=24, embedding=tn.embeddings.Poly(1))
     return trained(model, data, epochs=40, augment=WARP)
 
 
 def mps_mnist_pruned(data):
-    model = tn.load(HERE / "mps-mnist.safetensors")
-    return tn.prune_and_retrain(
-        model, data.train, max_params=150_000, final_epochs=20, augment=WARP, **RECIPE
-    ).model
+    return shrunk(data, max_params=150_000, final_epochs=20, bonds_only=True, distill=False)
+
+
+def mps_mnist_small(data):
+    return shrunk(data, max_params=50_000, final_epochs=40)
 
 
 def mps_fashion_mnist(data):
@@ -49,7 +55,10 @@ def hybrid_fashion_mnist(data):
 
 MODELS = {
     make.__name__.replace("_", "-"): make
-    for make in (mps_mnist, mps_mnist_pruned, mps_fashion_mnist, rpn_mnist, hybrid_fashion_mnist)
+    for make in (
+        *(mps_mnist, mps_mnist_pruned, mps_mnist_small),
+        *(mps_fashion_mnist, rpn_mnist, hybrid_fashion_mnist),
+    )
 }
 
 if __name__ == "__main__":

@@ -5,6 +5,10 @@ class ShapeError(ValueError):
     """A tensor or edge has the wrong size."""
 
 
+class PrunedInputsError(ValueError):
+    """Something was asked of a model that it could answer only before its inputs were pruned."""
+
+
 class TraceError(RuntimeError):
     """``contract()`` did something that a recorded plan cannot repeat."""
 

@@ -1,8 +1,10 @@
 """Every public model, expansion and reconciliation, each with a naive reference."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import nn
@@ -56,7 +58,7 @@ def mpo_linear(model, x):
 
 
 def dense_head(head, x):
-    x = head.preprocess(x)
+    x = head.preprocess(x[:, head.kept_inputs])
     weight = sum(head.to_dense(channel) for channel in range(head.channels)) / head.channels
     bias = 0 if head.bias is None else head.bias
     return head.postprocess(head.expansion(x) @ weight.T + bias + head.remainder(x))
@@ -131,6 +133,29 @@ def _fused_layer():
     return rpn.RPN([rpn.RPNLayer(heads, "learned"), last])
 
 
+def _pruned(build, shape, reference, keep):
+    """A model that has lost inputs. Every third is constant in the data that it was pruned by."""
+
+    @cache
+    def once():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model, x = build(), torch.rand(64, *shape)
+            x[:, ::3] = 0.5
+            return tn.prune(model, x, keep=keep).model
+
+    return Case(lambda: copy.deepcopy(once()), shape, reference)
+
+
+def _wide_layer():
+    return models.MPSLayer(19, out_dim=4, bond_dim=4, embedding=embeddings.Poly(3), std=0.1)
+
+
+def _wide_tree():
+    shapes = [[5, 5, 4], [4, 4, 4], [4, 4, 4], [4, 4, 3]]
+    return models.Tree([8, 4, 2, 1], shapes, embedding=embeddings.Poly(4))
+
+
 def _subclasses(base, *abstract):
     kinds = [
         kind for kind in vars(rpn).values() if inspect.isclass(kind) and issubclass(kind, base)
@@ -177,6 +202,9 @@ MODELS = {
     "RPNLayer": Case(_fused_layer, (5,), dense_rpn),
     "mlp": Case(lambda: rpn.mlp([5, 6, 3], "gelu"), (5,), dense_rpn),
     "kan": Case(lambda: rpn.kan([5, 6, 3]), (5,), dense_rpn),
+    "MPSLayer-pruned": _pruned(_wide_layer, (18,), network, 0.35),
+    "Tree-pruned": _pruned(_wide_tree, (16,), network, 0.2),
+    "kan-pruned": _pruned(lambda: rpn.kan([6, 8, 3]), (6,), dense_rpn, 0.4),
     "kernel_machine": Case(lambda: rpn.kernel_machine(5, 3), (5,), dense_rpn),
 }
 COMPOSITIONS = {

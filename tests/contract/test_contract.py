@@ -13,6 +13,7 @@ from torch import func, nn
 import tnlib as tn
 from tests.contract.cases import CASES, MODELS
 from tests.helpers import assert_near, assert_unchanged, count, snapshot
+from tnlib.pruning.bonds import find_bonds
 
 
 @pytest.fixture(params=CASES)
@@ -174,7 +175,7 @@ def test_compiling_works(model, case, like, tolerance):
 
 def test_a_pruned_state_dict_loads_into_the_original_architecture(model, case, like, tolerance):
     x = case.input(16, **like)
-    if not any(getattr(network, "prunable_bonds", list)() for network in networks(model)):
+    if not find_bonds(model):
         with pytest.raises(ValueError, match="no bonds"):
             tn.prune(model, rank=1)
         return

@@ -13,13 +13,15 @@ from tnlib.kernels import bridge
 EPILOGUE, CHAIN, BYTECODE, LAYER_NORM = "_WithEpilogue", "_Segments", "RegionCall", "LayerNormCall"
 EXPECTED = {
     **dict.fromkeys(["MPSLayer", "MPSLayer-unit", "ConvMPS", "ConvMPSLayer"], (EPILOGUE,)),
+    "MPSLayer-pruned": (EPILOGUE,),
+    "Tree-pruned": (BYTECODE,),
     **dict.fromkeys(
         ["MPSLayer-ring", "MPSLayer-unpacked", "MPS", "BornMachine"], (CHAIN, BYTECODE)
     ),
     **dict.fromkeys(["UMPS", "UMPSLayer", "ConvUMPS", "ConvUMPSLayer"], (CHAIN, BYTECODE)),
     **dict.fromkeys(["MPO", "UMPO", "Tree", "UTree", "ConvTree", "ConvUTree"], (BYTECODE,)),
     **dict.fromkeys(["PEPS", "UPEPS", "MPOLinear", "ConvUPEPS", "RPNLayer"], (BYTECODE,)),
-    **dict.fromkeys(["mlp", "kan", "kernel_machine"], ()),  # One product each.
+    **dict.fromkeys(["mlp", "kan", "kan-pruned", "kernel_machine"], ()),  # One product each.
     "ConvPEPS": (CHAIN, BYTECODE),  # Four sites are a ring.
     "hand-wired": (CHAIN,),
     "taylor_network": (BYTECODE, LAYER_NORM),

@@ -13,9 +13,10 @@ from tnlib.kernels import chain
 from tnlib.kernels.chain import cpu, portable
 
 
-def random_layout(random, most_bond=20, most_sites=12, rings=True):
+def random_layout(random, most_bond=20, most_sites=12, rings=True, maps=True):
     """Ragged segments, with their cores in several weights, with gaps, and features in any order."""
     sizes, segments, dims = [0] * random.integers(1, 4), [], []
+    share_mapped = maps * random.choice([0, 0.6])
     for _ in range(random.integers(1, 4)):
         bonds = random.integers(1, most_bond + 1, random.integers(2, most_sites + 2)).tolist()
         bonds[0] = int(random.choice([1, 1, 3])) if rings else 1
@@ -35,7 +36,11 @@ def random_layout(random, most_bond=20, most_sites=12, rings=True):
                 )
             )
             sizes[weight] += sites[-1].numel + int(random.choice([0, 0, 5]))
-            dims += [] if is_boundary else [phys]
+            if not is_boundary and random.random() < share_mapped:
+                weight, rows = int(random.integers(len(sizes))), int(random.choice([1, 3, 5, 21]))
+                sites[-1] = Site(*sites[-1][:6], weight, sizes[weight], rows)
+                sizes[weight] += sites[-1].map_numel
+            dims += [] if is_boundary else [sites[-1].n_columns]
         segments.append(Segment(tuple(sites), bool(random.integers(2))))
     order = random.permutation(len(dims)) if random.random() < 0.3 else np.arange(len(dims))
     columns = dict(
@@ -54,7 +59,7 @@ def reference(layout, x, weights):
     products = []
     for segment in layout.segments:
         product = torch.eye(segment.rows, dtype=x.dtype).expand(len(x), -1, -1)
-        for weight, offset, column, n_in, phys, n_out in segment.sites:
+        for weight, offset, column, n_in, phys, n_out, map_weight, start, rows in segment.sites:
             flat = weights[weight][offset : offset + n_in * phys * n_out]
             core = (
                 flat.view(n_out, phys, n_in).permute(2, 1, 0)
@@ -62,8 +67,10 @@ def reference(layout, x, weights):
                 else flat.view(n_in, phys, n_out)
             )
             features = (
-                x.new_ones(len(x), 1) if column == NO_FEATURE else x[:, column : column + phys]
+                x.new_ones(len(x), 1) if column == NO_FEATURE else x[:, column:][:, : rows or phys]
             )
+            if rows:
+                features = features @ weights[map_weight][start:][: rows * phys].view(rows, phys)
             product = product @ torch.einsum("bi,lir->blr", features, core)
         products.append(product.flatten(1))
     return torch.cat(products, 1)

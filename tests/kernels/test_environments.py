@@ -77,10 +77,11 @@ def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
         """
         import torch
         from tests.kernels.test_chain import check_backend
+        limits = dict(most_sites=4, rings=False, maps=False)
         from tnlib.kernels.chain import gpu
 
         for seed in range(6):
-            check_backend(gpu, seed, [1, 16, 21][seed % 3], torch.float32, most_sites=4, rings=False)
+            check_backend(gpu, seed, [1, 16, 21][seed % 3], torch.float32, **limits)
         """,
         TRITON_INTERPRET="1",
     )

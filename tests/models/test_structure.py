@@ -14,7 +14,7 @@ def test_a_sliding_model_is_its_network_and_one_more_class(name):
     kind = getattr(models, name)
     if kind is not models.Convolutional:
         assert kind.__bases__ == (models.Convolutional, getattr(models, name.removeprefix("Conv")))
-    assert kind.__mro__.index(tn.TensorNetwork) <= 7
+    assert kind.__mro__.index(tn.TensorNetwork) <= 8
 
 
 def test_a_linear_layer_is_an_open_row_of_cores():

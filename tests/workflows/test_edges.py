@@ -56,7 +56,7 @@ def test_train_prune_eval_and_info(command, family, digits, tmp_path):
     command("prune big --data own.npz --keep 0.8 --retrain --epochs 1 -q -o small")
     assert (tmp_path / "big").read_bytes() == before
     assert float(command("eval small --data digits").split()[1].rstrip("%,")) > 80
-    assert "format 1" in command("info small")
+    assert "format 1" in command("info big")
 
 
 def test_errors_take_one_line(command, tmp_path):

@@ -16,7 +16,9 @@ from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
 from tnlib.models import MPOLinear
 from tnlib.models.embedded import as_whole
+from tnlib.models.pruned_inputs import TABLE
 from tnlib.provenance import Provenance, provenance_of, update_provenance
+from tnlib.rpn.head import SIZES
 
 State = Mapping[str, Tensor]
 _TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
@@ -136,8 +138,11 @@ def _header(model: nn.Module) -> Header:
         "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
     }
     reasons = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
-    # A reader of format 1 would drop all three without a word.
-    header["format"] = 2 if reasons or header["tied"] or header["reparametrized"] else 1
+    is_pruned = any(key.rpartition(".")[2] in (TABLE, SIZES) for key in model.state_dict())
+    # A reader of format 1 would drop the first three without a word, and knows nothing of the last.
+    header["format"] = (
+        2 if reasons or header["tied"] or header["reparametrized"] or is_pruned else 1
+    )
     try:
         header["architecture"] = architecture.describe(model)
         _load_state(_blank(header), model_state(model.state_dict()), assign=True)

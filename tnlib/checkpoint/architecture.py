@@ -34,6 +34,7 @@ ADAPTABLE = (
     *("bond_dim", "rank", "n_weights", "packed"),
     *("dropout", "inplace", "memory_budget", "momentum", "name"),
 )
+_FOLLOW_THE_HEAD = ("in_features", "out_features", "num_features")  # When its units are pruned.
 
 
 class Undescribable(Exception):
@@ -119,6 +120,9 @@ def build(description: Json) -> nn.Module:
 def outline(model: nn.Module) -> Outline:
     """Return the class, constructor arguments and hooks of each submodule, by its plain name."""
     entries: Outline = {}
+    in_heads = {
+        part for it in model.modules() if isinstance(it, rpn.RPNHead) for part in it.modules()
+    }
     for path, module in attachments.named_modules(model):
         entry = entries.setdefault(path, {"hooks": []})
         entry["hooks"] += attachments.hook_names(module)
@@ -127,6 +131,8 @@ def outline(model: nn.Module) -> Outline:
         lazy = getattr(module, "cls_to_become", None)  # It learns its sizes from the file.
         entry["class"] = (lazy or type_before_parametrizations(module)).__name__
         entry["settings"] = {} if lazy else _settings(module)
+        for name in _FOLLOW_THE_HEAD if module in in_heads else ():
+            entry["settings"].pop(name, None)
         if isinstance(module, EmbeddedNetwork):
             entry["embedded"] = _embedded_values(module.embedding)
     return entries

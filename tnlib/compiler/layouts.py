@@ -15,11 +15,15 @@ class Site(NamedTuple):
     Attributes:
         weight: Which of the weight tensors holds the core.
         offset: Start of the core in that tensor, flattened. No two sites overlap.
-        column: First of its ``phys`` columns in the features, which no other site reads.
+        column: First of its ``n_columns`` in the features, which no other site reads.
             A boundary vector has ``NO_FEATURE``, and ``phys`` 1.
         n_in: Size of the bond by which the state arrives.
         phys: Size of the input axis.
         n_out: Size of the bond by which it leaves.
+        map_weight: Like ``weight``, for an input map: a matrix ``(map_rows, phys)`` that the features
+            pass through on their way to the core.
+        map_offset: Like ``offset``, for that.
+        map_rows: The number of features that it takes, or 0 if there is no map.
     """
 
     weight: int
@@ -28,10 +32,21 @@ class Site(NamedTuple):
     n_in: int
     phys: int
     n_out: int
+    map_weight: int = 0
+    map_offset: int = 0
+    map_rows: int = 0
 
     @property
     def numel(self) -> int:
         return self.n_in * self.phys * self.n_out
+
+    @property
+    def map_numel(self) -> int:
+        return self.map_rows * self.phys
+
+    @property
+    def n_columns(self) -> int:
+        return self.map_rows or self.phys
 
 
 class Segment(NamedTuple):
@@ -59,7 +74,7 @@ class Segment(NamedTuple):
 
     @property
     def multiply_adds(self) -> int:
-        return self.rows * sum(site.numel for site in self.sites)
+        return self.rows * sum(site.numel + site.map_numel for site in self.sites)
 
 
 class Passthrough(NamedTuple):
@@ -85,6 +100,7 @@ class ChainLayout:
         n_columns: Width of the feature matrix.
         passthroughs: Other pieces of the weights to hand on.
         widest: The largest bond.
+        has_maps: Whether any site has an input map.
     """
 
     segments: tuple[Segment, ...]
@@ -92,10 +108,12 @@ class ChainLayout:
     n_columns: int
     passthroughs: tuple[Passthrough, ...] = ()
     widest: int = field(init=False)
+    has_maps: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        bonds = (max(site.n_in, site.n_out) for segment in self.segments for site in segment.sites)
-        object.__setattr__(self, "widest", max(bonds))
+        sites = [site for segment in self.segments for site in segment.sites]
+        object.__setattr__(self, "widest", max(max(it.n_in, it.n_out) for it in sites))
+        object.__setattr__(self, "has_maps", any(it.map_rows for it in sites))
 
     @property
     def n_ends(self) -> int:

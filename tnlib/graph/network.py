@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,7 +21,7 @@ from tnlib.graph.edge import Edge
 from tnlib.graph.inputs import Data
 from tnlib.graph.recorder import recorder, recording_lock, refuse_while_recording
 from tnlib.graph.replay import Recording, program_of, recording_for
-from tnlib.graph.storage import SHAPES, Slot, Storage, as_parameter, attribute, key_for
+from tnlib.graph.storage import SHAPES, Slot, Storage, as_parameter, attribute, key_for, retire
 from tnlib.modules import in_mode
 from tnlib.runtime.explain import explain
 from tnlib.sizes import readable_bytes
@@ -243,6 +244,25 @@ class TensorNetwork(nn.Module):
                 self._storage.put(node, as_parameter(source))
         self._changed()
 
+    @contextmanager
+    def rewiring(self) -> Iterator[None]:
+        """Remove all nodes, for the block to add new ones. If it raises, the old ones come back."""
+        before, keys = dict(vars(self)), {slot.key for slot in self._storage.owners()}
+        if keys - self._parameters.keys() - self._buffers.keys():
+            raise ValueError("masked or parametrized weights cannot take other nodes")
+        for table in ("_parameters", "_buffers"):
+            vars(self)[table] = {key: it for key, it in before[table].items() if key not in keys}
+        vars(self).update(_storage=Storage(self), _nodes={}, _data_nodes={}, _repeats={})
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+        for key in keys:
+            retire(before["_parameters"].get(key))
+        self._changed()
+
     def read_tensors(self, nodes: Iterable[Node]) -> list[Tensor]:
         """Return the tensors of many leaf nodes, faster than one by one."""
         refuse_while_recording("reading a tensor")
@@ -288,6 +308,15 @@ class TensorNetwork(nn.Module):
         """Return whether a state dict has the tensor of every node, packed or not."""
         keys = (prefix + key_for(node) for node in self._storage.owners().values())
         return prefix + SHAPES in state_dict or all(key in state_dict for key in keys)
+
+    def _tells_its_nodes(
+        self, state_dict: Mapping[str, Tensor], prefix: str, is_whole: bool
+    ) -> bool:
+        """Return whether a state dict is that of a network, and not only some of its parameters."""
+        keys = (prefix + key_for(node) for node in self._nodes.values())
+        return prefix + SHAPES in state_dict or (
+            is_whole and any(key in state_dict for key in keys)
+        )
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -435,6 +464,12 @@ class TensorNetwork(nn.Module):
         if len(blanks) < 2 or len({blank.shape for blank in blanks}) > 1:
             return blanks or None
         return torch.stack(blanks, inputs.n_batch_axes(next(iter(self._data_nodes.values()))))
+
+    def contract_example(self) -> Tensor:
+        """Return the result of ``contract()`` for one sample of random input."""
+        blanks = self._example()
+        data = None if blanks is None else [torch.rand_like(it) for it in inputs.as_tensors(blanks)]
+        return self._replay("contract", data[0] if data and isinstance(blanks, Tensor) else data)
 
     def explain(self, *args: object, batch_size: int = BATCH, **options: object) -> Explanation:
         """Describe the plan of a call: its steps, kernels, arithmetic and largest temporary.

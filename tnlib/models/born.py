@@ -8,7 +8,7 @@ from torch import Tensor
 from tnlib.arguments import saved
 from tnlib.embeddings import one_hot, refuse_in_graph
 from tnlib.errors import ShapeError
-from tnlib.graph import Node
+from tnlib.graph import Axis, Node
 from tnlib.graph.network import Explanation
 from tnlib.graph.node import Device
 from tnlib.kernels.modes import can_read, peak
@@ -77,6 +77,10 @@ class BornMachine(MPS):
                 values = node.require_tensor().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
         self._started(None, is_default=False)
+
+    def prunable_inputs(self) -> list[Axis]:
+        """Return none: a distribution is one over all its sites."""
+        return []
 
     def _summary(self) -> InputSummary:
         return InputSummary(torch.ones(self.phys_dim[0], device="cpu"))

@@ -101,10 +101,12 @@ def saved_once(base: dict[str, Reader], *sizes: str) -> dict[str, Reader]:
     return saved(base, boundary=None, **once)
 
 
-def chain_of(network: TensorNetwork, shapes: Sequence[Shape]) -> list[Node]:
-    """Add empty nodes ``(left, input, right, *output)`` to a network, joined in a row."""
+def chain_of(
+    network: TensorNetwork, shapes: Sequence[Shape], sites: Sequence[int] | None = None
+) -> list[Node]:
+    """Add empty nodes ``(left, input, right, *output)`` in a row, and name them for their sites."""
     names, nodes = ("left", "input", "right", "output"), list[Node]()
-    for site, shape in enumerate(shapes):
+    for site, shape in zip(sites or range(len(shapes)), shapes, strict=True):
         nodes.append(ParamNode(shape, names[: len(shape)], f"mats_env_node_({site})", network))
     join_chain(nodes, right=2, left=0)
     return nodes
@@ -123,8 +125,11 @@ class Chain(EmbeddedNetwork):
 
     def _build(self, shapes: Sequence[Shape], boundary: Boundary) -> None:
         self.boundary, self.n_features = boundary, len(shapes)
-        self._mats_env = nodes = chain_of(self, shapes)
-        if boundary == "pbc":
+        self._add_nodes(shapes)
+
+    def _add_nodes(self, shapes: Sequence[Shape], sites: Sequence[int] | None = None) -> None:
+        self._mats_env = nodes = chain_of(self, shapes, sites)
+        if self.boundary == "pbc":
             nodes[-1]["right"] ^ nodes[0]["left"]
         else:
             self._left_node = ParamNode(shapes[0][:1], ["right"], "left_node", self)
@@ -140,7 +145,7 @@ class Chain(EmbeddedNetwork):
 
     @property
     def mats_env(self) -> list[Node]:
-        """The node of each site."""
+        """The node of each site that pruning has left."""
         return self._mats_env
 
     @property

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -76,12 +76,16 @@ class EmbeddedNetwork(TensorNetwork):
         return n_parameters(self)
 
     def _input_edges(self) -> list[Edge]:
-        """Return the edges that take the input, in its order."""
+        """Return the edges at which the cores take the input, in its order."""
         raise NotImplementedError
+
+    def _data_edges(self) -> list[Edge]:
+        """Return the edges that the data nodes join."""
+        return self._input_edges()
 
     def set_data_nodes(self) -> None:  # type: ignore[override]
         """Connect a data node ``(*batch, feature)`` to each input. The first call does that."""
-        if edges := self._input_edges():
+        if edges := self._data_edges():
             super().set_data_nodes(edges, self.n_batches)
 
     def _inputs(self) -> list[Node]:
@@ -210,12 +214,17 @@ class EmbeddedNetwork(TensorNetwork):
 
     def embed(self, data: Any) -> Any:
         """Return input as the data nodes take it: ``(*batch, n_inputs, dim)``, or a list."""
-        if self.embedding is not None and data is not None:
-            data = self._flattened(data)
-            if data.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
-                raise TypeError("expected floating-point input, got uint8; divide pixels by 255")
-            data = self.embedding(data)
+        data = self._embedded(data)
         return data if self.input_weights is None else divided(data, self.input_weights)
+
+    def _embedded(self, data: Any) -> Any:
+        is_raw = self.embedding is not None and data is not None
+        return self._through_embedding(self._flattened(data)) if is_raw else data
+
+    def _through_embedding(self, values: Tensor) -> Tensor:
+        if values.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
+            raise TypeError("expected floating-point input, got uint8; divide pixels by 255")
+        return cast(EmbeddingLike, self.embedding)(values)
 
     def _flattened(self, data: Tensor) -> Tensor:
         shape = check_tensor(data).shape

@@ -3,7 +3,8 @@
 import copy
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from tnlib.arguments import saved
 from tnlib.errors import ShapeError
-from tnlib.graph import Edge, Node
+from tnlib.graph import Axis, Edge, Node
 from tnlib.graph.node import Device
 from tnlib.linalg import chains
 from tnlib.linalg.scales import Cores
@@ -22,12 +23,13 @@ from tnlib.models.chain import Boundary, Chain, closed, core_shapes, repeated, s
 from tnlib.models.contractions import Form, applied, blocks_of, marginal, transfer
 from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.input_weights import on_shared_inputs, weights_of
+from tnlib.models.pruned_inputs import PrunableInputs
 from tnlib.models.starts import ChainStart, InputSummary
 from tnlib.modules import check_finite
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
 
 
-class MPS(Chain):
+class MPS(Chain, PrunableInputs):
     """A matrix product state, whose sites take inputs or stay open as outputs.
 
     ``norm``, ``inner``, ``entropy`` and ``reduced_density`` treat every site as open.
@@ -59,10 +61,13 @@ class MPS(Chain):
     saved_arguments = saved(
         *("n_features", "phys_dim", "bond_dim", "boundary", "in_features"),
         *("n_batches", "embedding", "renormalize", "packed"),
+        bond_dim=lambda it: it.bond_dim if it.input_table is None else 1,
         init_method=lambda _: "zeros",
         # Those of a sum decide the sizes of its sites. Others come with the state.
         input_weights=lambda it: w if (w := it.input_weights) is not None and w.ndim == 2 else ...,
     )
+    _sites: Sequence[int] = ()  # Once inputs are pruned, the site of each node,
+    _phys_dim: Sequence[int] = ()  # and the sizes that all sites had.
 
     def __init__(
         self,
@@ -138,6 +143,7 @@ class MPS(Chain):
             dtype: Their dtype, likewise.
             options: ``std`` of the noise (1e-6) for the first two; the options of a fill.
         """
+        self.require_all_inputs("initialize")
         like = self._like().new_empty(0, device=device, dtype=dtype)
         weights = None if tensors is None else weights_of(tensors)
         self._check_embedding([node.size(1) for node in self.in_env], weights)
@@ -162,12 +168,41 @@ class MPS(Chain):
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their size."""
         width = min(max(statistics.mean(self.bond_dim or [10]), 3), 10) / 10
         height = max(statistics.median(self.phys_dim), 5) / 5
-        return min(1e-2, 0.2 / (self.n_features * width * height))
+        return min(1e-2, 0.2 / (len(self._mats_env) * width * height))
 
     @property
     def phys_dim(self) -> list[int]:
-        """The size of each site's open axis."""
-        return [node.size(1) for node in self._mats_env]
+        """The size of each site's open axis. Pruning does not change it."""
+        return list(self._phys_dim) if self._sites else [node.size(1) for node in self._mats_env]
+
+    @property
+    def input_dims(self) -> list[int]:
+        """The size of each input's vector."""
+        dims = self.phys_dim
+        return [dims[site] for site in self._in_features]
+
+    def _nodes_at(self, sites: Sequence[int]) -> list[Node]:
+        """Return the nodes of those of some sites that pruning has left."""
+        if not self._sites:
+            return [self._mats_env[site] for site in sites]
+        nodes = dict(zip(self._sites, self._mats_env, strict=True))
+        return [nodes[site] for site in sites if site in nodes]
+
+    def rewiring(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        self._phys_dim = self.phys_dim  # While the nodes can still tell it.
+        return super().rewiring()
+
+    def _wire(self, ranks: Mapping[int, int]) -> None:
+        sizes = {site: self._phys_dim[site] for site in self.out_features}
+        sizes |= {self._in_features[position]: rank for position, rank in ranks.items()}
+        self._add_nodes([(1, sizes[site], 1) for site in sorted(sizes)], sorted(sizes))
+        self._sites = () if self._input_ranks is None else sorted(sizes)
+
+    def prunable_inputs(self) -> list[Axis]:
+        own = [it for it in (self._left_node, *self._mats_env, self._right_node) if it]
+        n_sites = len(self._sites) or self.n_features  # A subclass may have merged or added nodes.
+        is_plain = len(self.leaf_nodes) == len(own) + len(self.input_maps)
+        return super().prunable_inputs() if is_plain and len(self._mats_env) == n_sites else []
 
     @property
     def in_features(self) -> list[int]:
@@ -176,6 +211,7 @@ class MPS(Chain):
 
     @in_features.setter
     def in_features(self, sites: Sequence[int]) -> None:
+        self.require_all_inputs("assigning in_features or out_features")
         self._in_features = _input_sites(self.n_features, sites, None)
         self.n_inputs = len(self._in_features)
         self.unset_data_nodes()
@@ -201,13 +237,13 @@ class MPS(Chain):
 
     @property
     def in_env(self) -> list[Node]:
-        """The nodes of ``in_features``."""
-        return [self._mats_env[site] for site in self._in_features]
+        """The nodes of ``in_features``, without those that pruning has dropped."""
+        return self._nodes_at(self._in_features)
 
     @property
     def out_env(self) -> list[Node]:
         """The nodes of ``out_features``."""
-        return [self._mats_env[site] for site in self.out_features]
+        return self._nodes_at(self.out_features)
 
     def _input_edges(self) -> list[Edge]:
         return [node["input"] for node in self.in_env]
@@ -257,6 +293,7 @@ class MPS(Chain):
 
     def norm(self, log_scale: bool = False) -> Tensor:
         """Return the norm, or its logarithm, which is finite at any length. It has a gradient."""
+        self.require_all_inputs("norm")
         log = self._replay("_transfer", None, None, None, "log") / 2
         return log if log_scale else log.exp()
 
@@ -264,6 +301,8 @@ class MPS(Chain):
         """Return ``<self|other>``, or like ``slogdet`` its phase and the logarithm of its size."""
         if not isinstance(other, MPS):
             raise TypeError(f"expected an MPS, got {type(other).__name__}")
+        for state in (self, other):
+            state.require_all_inputs("inner")
         _check_same_sites(self.phys_dim, other.phys_dim)
         overlap = partial(self._replay, "_transfer", None, other, None)
         return (overlap("unit"), overlap("log")) if log_scale else overlap("value")
@@ -275,6 +314,7 @@ class MPS(Chain):
             trace_sites: The sites to trace out.
             renormalize: Whether to scale it to trace 1.
         """
+        self.require_all_inputs("reduced_density")
         kept, traced = _input_sites(self.n_features, None, trace_sites), sorted(set(trace_sites))
         if len(kept) > 12:
             raise ValueError(f"at most 12 sites can stay, got {len(kept)}")
@@ -282,7 +322,16 @@ class MPS(Chain):
         side = math.isqrt(density.numel())
         return density / density.reshape(side, side).diagonal().sum() if renormalize else density
 
+    def closed_cores(self) -> list[Tensor]:
+        self.require_all_inputs("reading or adding the tensors")
+        return super().closed_cores()
+
+    def aliases(self, conjugate: bool = False) -> list[Node]:
+        self.require_all_inputs("aliases")
+        return super().aliases(conjugate)
+
     def _check_open(self, what: str) -> None:
+        self.require_all_inputs(what)
         if self.boundary != "obc" and self.bond_dim[-1] > 1:
             raise ValueError(f"{what} needs open boundaries")
 

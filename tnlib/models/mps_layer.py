@@ -81,12 +81,12 @@ class MPSLayer(MPS):
     @property
     def out_node(self) -> Node:
         """The node of the output site, ``(left, out_dim, right)``."""
-        return self._mats_env[self.out_position]
+        return self._nodes_at([self.out_position])[0]
 
     @property
     def in_dim(self) -> list[int]:
         """The size of each input's vector."""
-        return [node.size(1) for node in self.in_env]
+        return self.input_dims
 
     @property
     def out_dim(self) -> int:

@@ -1,9 +1,9 @@
 """Tree tensor networks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from tnlib.arguments import saved
 from tnlib.errors import ShapeError
-from tnlib.graph import Edge, Node, ParamNode
+from tnlib.graph import Axis, Edge, Node, ParamNode
 from tnlib.graph.node import Device
 from tnlib.graph.wiring import join_chain
 from tnlib.linalg import chains, trees
 from tnlib.models import canonical
 from tnlib.models.canonical import CanonicalMode, CanonicalReport
 from tnlib.models.contractions import ordered, product
-from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.embedded import EmbeddingLike
+from tnlib.models.pruned_inputs import PrunableInputs
 from tnlib.models.starts import InputSummary
 from tnlib.sizes import MOST_SITES, check_total, per_site, positive, span
 
@@ -86,7 +87,7 @@ def _on_inputs(cores: Tensor, bases: dict[int, Tensor]) -> Tensor:
     return cores
 
 
-class Tree(EmbeddedNetwork):
+class Tree(PrunableInputs):
     """A tree, from ``(*batch, n_inputs, in_dim)`` to ``(*batch, out_dim)``.
 
     Args:
@@ -118,14 +119,45 @@ class Tree(EmbeddedNetwork):
         counts, shapes = _checked(sites_per_layer, bond_dim)
         self._check_embedding(shapes[0][:-1])
         self.sites_per_layer, self.n_inputs = counts, counts[0] * (len(shapes[0]) - 1)
-        self.layers: list[list[Node]] = []
-        for depth, (count, shape) in enumerate(zip(counts, shapes, strict=True)):
-            axes, arity = [*["input"] * (len(shape) - 1), "output"], len(shape) - 1
-            layer = [ParamNode(shape, axes, f"tree_node_({depth},{j})", self) for j in range(count)]
-            for j, child in enumerate(self.layers[-1] if depth else ()):
-                join_chain([child, layer[j // arity]], right=-1, left=j % arity)
-            self.layers.append([*layer])
+        self._shapes = shapes
+        self._add_nodes(dict(enumerate(self.input_dims)), [shape[-1] for shape in shapes])
         self._init_default(torch.empty(0, device=device, dtype=dtype), packed)
+
+    def _add_nodes(self, ranks: Mapping[int, int], bonds: Sequence[int]) -> None:
+        """Add the nodes above these inputs. One that has lost all its children but one is left out."""
+        self.layers: list[list[Node]] = []
+        below: Mapping[int, Node | int] = ranks  # A node, or the size of an input.
+        for depth, (shape, bond) in enumerate(zip(self._shapes, bonds, strict=True)):
+            families: dict[int, list[Node | int]] = {}
+            for place, child in below.items():
+                families.setdefault(place // (len(shape) - 1), []).append(child)
+            self.layers.append([])
+            below, is_inner = {}, 0 < depth < len(bonds) - 1 and len(shape) > 2
+            for j, children in families.items():
+                if is_inner and len(children) == 1:
+                    below[j] = children[0]
+                    continue
+                sizes = [it if isinstance(it, int) else it.size(-1) for it in children]
+                axes, name = [*["input"] * len(sizes), "output"], f"tree_node_({depth},{j})"
+                below[j] = node = ParamNode([*sizes, bond], axes, name, self)
+                self.layers[-1].append(node)
+                for axis, child in enumerate(children):
+                    if isinstance(child, Node):
+                        join_chain([child, node], right=-1, left=axis)
+
+    def _wire(self, ranks: Mapping[int, int]) -> None:
+        self._add_nodes(ranks, [*[1] * (len(self._shapes) - 1), self._shapes[-1][-1]])
+
+    @property
+    def input_dims(self) -> list[int]:
+        """The size of each input's vector."""
+        return self._shapes[0][:-1] * self.sites_per_layer[0]
+
+    def prunable_inputs(self) -> list[Axis]:
+        n_own = sum(map(len, self.layers)) + len(
+            self.input_maps
+        )  # A subclass may have added nodes.
+        return super().prunable_inputs() if len(self.leaf_nodes) == n_own else []
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         first, cores = self.layers[0][0], dict[Node, Tensor]()
@@ -144,30 +176,31 @@ class Tree(EmbeddedNetwork):
     def bond_dim(self) -> list[list[int]]:
         """The shape of each layer's cores. After pruning, the largest sizes."""
         shapes: list[list[int]] = []
-        for layer in self.layers:
-            inputs = shapes[-1][-1:] * (layer[0].rank - 1) if shapes else layer[0].shape[:-1]
-            shapes.append([*inputs, max(node.size(-1) for node in layer)])
+        for layer, built in zip(self.layers, self._shapes, strict=True):
+            inputs = shapes[-1][-1:] * (len(built) - 1) if shapes else built[:-1]
+            shapes.append([*inputs, max((node.size(-1) for node in layer), default=inputs[0])])
         return shapes
 
     @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. Changes to all cores add up, so it falls with their number."""
-        return min(1e-2, (0.8 if self._is_uniform else 0.4) / sum(self.sites_per_layer))
+        return min(1e-2, (0.8 if self._is_uniform else 0.4) / sum(map(len, self.layers)))
 
     def _input_edges(self) -> list[Edge]:
         return [edge for node in self.layers[0] for edge in node[:-1]]
 
     def contract(self, inline: bool = False) -> Node:
         """Return ``(*batch, out_dim)``. ``inline`` is ignored; the planner chooses the order."""
-        results = self._inputs()
-        for layer in self.layers:
-            below = iter(results)
-            results = [product([node, *islice(below, node.rank - 1)]) for node in layer]
-        return ordered(results[0], [self.layers[-1][0]["output"]])
+        arriving = dict(zip(self._input_edges(), self._inputs(), strict=True))
+        for node in (node for layer in self.layers for node in layer):
+            *inputs, output = node.edges
+            arriving[output] = product([node, *map(arriving.pop, inputs)])
+        return ordered(arriving[output], [output])
 
     def prunable_bonds(self) -> list[Edge]:
         """Return the bonds from the inputs to the root."""
-        return self.bonds()
+        inputs = set(self._input_edges())
+        return [edge for edge in self.bonds() if edge not in inputs]
 
     def canonicalize(
         self,
@@ -177,6 +210,7 @@ class Tree(EmbeddedNetwork):
         cutoff: float | None = None,
     ) -> CanonicalReport:
         """Make every core but the root an isometry, and truncate; see ``MPS.canonicalize``."""
+        self.require_all_inputs("canonicalize")
         rule = canonical.rule_for(mode, rank, cum_percentage, cutoff)
         nodes, like = [node for layer in self.layers for node in layer], self._like()
         canonical.check_factorizable(self, nodes)

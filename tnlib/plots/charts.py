@@ -15,6 +15,8 @@ from tnlib.errors import ShapeError
 from tnlib.models import MPS
 from tnlib.pruning import PruneResult, RetrainResult, prune
 from tnlib.pruning.bonds import find_bonds, sizes_of
+from tnlib.pruning.one_shot import InputLayer, first_input_layer
+from tnlib.rpn import RPNHead
 from tnlib.training import History
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ def accuracy_vs_size(curves: Curve | Mapping[str, Curve], ax: Axes | None = None
 def bond_sizes(
     model: nn.Module, image_shape: Sequence[int] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Plot the size of each bond; with ``image_shape``, as an image of the larger bond at each pixel."""
+    """Plot the size of each bond; with ``image_shape``, as an image of the larger bond at each site."""
     if image_shape is None:
         sizes, ax = sizes_of(find_bonds(model)), axes_or_new(ax)
         ax.stairs(sizes, fill=True)
@@ -98,13 +100,45 @@ def bond_sizes(
             f"an image of shape {tuple(image_shape)} needs an MPS with an input for each pixel"
         )
     sizes = [max(node.size("left"), node.size("right")) for node in model.in_env]
-    grid = np.array(sizes).reshape(image_shape)
-    if getattr(model, "mode", None) == "snake":
-        grid[1::2] = grid[1::2, ::-1]
-    ax = axes_or_new(ax, (4.6, 3.8))
+    grid, ax = _on_pixels(model, sizes, image_shape), axes_or_new(ax, (4.6, 3.8))
     ticks = range(0, grid.max() + 1, 1 + grid.max() // 8)
     ax.figure.colorbar(ax.imshow(grid, vmin=0), ax=ax, label="bond size", ticks=ticks)
     ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def _on_pixels(
+    layer: InputLayer, values: Sequence[int], image_shape: Sequence[int]
+) -> np.ma.MaskedArray:
+    """Return an image with a value at each kept input, which is masked at the others."""
+    grid = np.ma.masked_all(math.prod(image_shape), int)
+    grid[layer.kept_inputs] = values
+    grid = grid.reshape(image_shape)
+    if getattr(layer, "mode", None) == "snake":
+        grid[1::2] = grid[1::2, ::-1].copy()
+    return grid
+
+
+def kept_inputs(
+    source: nn.Module | PruneResult | RetrainResult,
+    image_shape: Sequence[int],
+    image: Tensor | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Mark the pixels that a pruned model still reads, on a grey ``image`` if one is given."""
+    layer = first_input_layer(source if isinstance(source, nn.Module) else source.model)
+    n_inputs = layer.m if isinstance(layer, RPNHead) else layer and layer.n_inputs
+    if layer is None or len(image_shape) != 2 or n_inputs != math.prod(image_shape):
+        raise ShapeError(
+            f"an image of shape {tuple(image_shape)} needs a chain, tree or RPN head with an input "
+            "for each pixel"
+        )
+    rows, columns = _on_pixels(layer, [1] * len(layer.kept_inputs), image_shape).nonzero()
+    shown = np.zeros(image_shape) if image is None else image.detach().cpu().float().numpy()
+    ax = axes_or_new(ax, (3.8, 4))
+    ax.imshow(shown.reshape(image_shape), cmap="gray_r", vmin=0, vmax=1.5 * (shown.max() or 1))
+    ax.scatter(columns, rows, s=(130 / max(image_shape)) ** 2, marker="s", c="C3", linewidths=0)
+    ax.set(xticks=[], yticks=[], title=f"{len(rows):,} of {n_inputs:,} inputs are read")
     return ax
 
 

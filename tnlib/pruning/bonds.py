@@ -1,7 +1,6 @@
 """The bonds that a model offers for pruning."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor, nn
@@ -9,12 +8,15 @@ from torch import Tensor, nn
 from tnlib.checkpoint.attachments import own_parameters
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.contraction import ends_of
-from tnlib.modules import check_module, n_parameters
+from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.modules import check_module
+from tnlib.pruning.gauge_test import summed_bonds
+from tnlib.training.batches import Inputs
 
 
 @runtime_checkable
 class Prunable(Protocol):
-    """A ``TensorNetwork`` joins pruning by naming its bonds. ``self.bonds()`` gives all of them.
+    """A ``TensorNetwork`` that names the bonds to prune. Of any other, ``prune`` finds them by trial.
 
     Its ``hyperedges()`` are pruned in any case.
     """
@@ -38,8 +40,8 @@ class End(NamedTuple):
 Bond = tuple[End, ...]  # A hyperedge has more than two ends.
 
 
-def find_bonds(model: nn.Module) -> list[Bond]:
-    """Return the prunable bonds of all layers. Copies of a model have them in the same order.
+def find_bonds(model: nn.Module, x: Inputs | None = None) -> list[Bond]:
+    """Return the prunable bonds of all layers. ``x`` is some input for the model, if there is any.
 
     Cores that are tied, masked or parametrized keep their sizes, as new ones would undo that.
     """
@@ -53,19 +55,32 @@ def find_bonds(model: nn.Module) -> list[Bond]:
         if layer.packed and any(node.is_parameter() for node in held):
             continue  # All its cores are packed anew together.
         groups = [list(axes) for axes in layer.hyperedges()]
-        for edge in layer.prunable_bonds() if isinstance(layer, Prunable) else ():
+        if isinstance(layer, Prunable):
+            edges = layer.prunable_bonds()
+        else:
+            free = [edge for edge in layer.bonds() if held.isdisjoint(edge.nodes)]
+            edges = (
+                [] if isinstance(layer, EmbeddedNetwork) else summed_bonds(model, layer, free, x)
+            )
+        for edge in edges:
             ends_of(edge)  # Raises if it dangles.
             groups.append([axis for axis in edge.axes if axis])
         found = [tuple(End(axis.node, axis.num) for axis in axes) for axes in groups]
         bonds += [bond for bond in found if held.isdisjoint(end.node for end in bond)]
-    if not bonds:
-        raise ValueError(
-            f"{type(model).__name__} has no bonds to prune. Pruning needs a tensor-network layer "
-            "whose cores are separate parameters, and are not tied, masked or parametrized; "
-            "tnlib.tensorize makes some from linear layers. A network of your own offers its "
-            "prunable_bonds() and its hyperedges()"
-        )
     return bonds
+
+
+def no_bonds_error(model: nn.Module, has_units: bool = False) -> ValueError:
+    problem = f"{type(model).__name__} has no bonds to prune"
+    if has_units:
+        return ValueError(
+            f"{problem}. To prune its units and inputs, give data and a size or a floor"
+        )
+    return ValueError(
+        f"{problem}. Pruning needs a tensor-network layer whose cores are separate parameters, are "
+        "not tied, masked or parametrized, and are only summed over their bonds; tnlib.tensorize "
+        "makes some from linear layers"
+    )
 
 
 def nodes_of(bonds: Sequence[Bond]) -> list[Node]:
@@ -74,17 +89,3 @@ def nodes_of(bonds: Sequence[Bond]) -> list[Node]:
 
 def sizes_of(bonds: Sequence[Bond]) -> list[int]:
     return [bond[0].node.size(bond[0].axis) for bond in bonds]
-
-
-def parameter_counter(model: nn.Module, bonds: Sequence[Bond]) -> Callable[[Iterable[int]], int]:
-    """Return a function from the ranks of the bonds to the size that the model would have."""
-    shapes = {node: list(node.shape) for node in nodes_of(bonds)}
-    fixed = n_parameters(model) - sum(map(math.prod, shapes.values()))
-
-    def count(ranks: Iterable[int]) -> int:
-        for bond, rank in zip(bonds, ranks, strict=True):
-            for node, axis in bond:
-                shapes[node][axis] = rank
-        return fixed + sum(map(math.prod, shapes.values()))
-
-    return count

@@ -1,6 +1,7 @@
 """Finds data that a model was not trained on, and judges pruned models on it."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 
 from tnlib.checkpoint.attachments import copy_of
 from tnlib.devices import DeviceLike, usable
-from tnlib.pruning.importance import N_SAMPLES
+from tnlib.pruning.probing import N_SAMPLES
 from tnlib.training import leakage
 from tnlib.training.data import Source, Tensors, as_source
 from tnlib.training.distributed import World
 from tnlib.training.evaluation import Evaluation, measure
 from tnlib.training.tasks import Task
 
+_FEWEST_HELD_BACK, _MOST_HELD_BACK = 20, 2000
 _MOST_COMPARED = 2**17  # Rows that are compared one by one, where both data sets are at hand.
 
 
@@ -70,6 +72,19 @@ def split_data(
         doubt = f"fit held out only {split.judge.n_samples:,} samples of this data"
     source, judge = (whole, sample_of(whole)) if share is None else whole.split(share)
     return Split(source, judge, doubt)
+
+
+def held_back(source: Source, world: World) -> tuple[Source, Source | None]:
+    """Return samples to retrain on, and a few others by which to check that it has helped.
+
+    The model has seen those, which favours it as it was. So retraining that wins on them is very
+    likely to win on unseen data too.
+    """
+    count, split = min(source.n_samples // 10, _MOST_HELD_BACK), None
+    if count >= _FEWEST_HELD_BACK:
+        with suppress(ValueError):  # Not every loader can be split.
+            split = source.split(count / source.n_samples)
+    return split if all(world.gathered(bool(split))) and split else (source, None)
 
 
 def doubt_about(

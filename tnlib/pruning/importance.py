@@ -7,7 +7,7 @@ has such a factor for each end.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
 
@@ -16,53 +16,28 @@ from torch import Tensor, nn
 
 from tnlib.graph import Node
 from tnlib.linalg.chains import exact, normalized
-from tnlib.modules import in_mode
 from tnlib.pruning.bonds import Bond, End, nodes_of
 from tnlib.pruning.components import scaled
-from tnlib.training.batches import call, parts, select
+from tnlib.pruning.probing import MOST_ELEMENTS, Watcher, check_finite, gradients
 from tnlib.training.data import Source
 
 Factors = list[Sequence[Tensor]]
 
-N_SAMPLES, _BATCH_SIZE = 4096, 32
-_MOST_ELEMENTS = 64 * 10**6  # Of the gradients that are held at once.
 _RIDGE = 1e-10
 
 
-def _probe(output: Tensor, classifies: bool, generator: torch.Generator) -> Tensor:
-    """Return a random direction for each output, larger where a change would matter more."""
-    signs = (torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1).to(output)
-    if not classifies or output.ndim != 2 or output.shape[1] < 2:
-        return signs
-    # The Fisher metric of a softmax, softened because a trained one is almost always saturated.
-    spread = output.real.std(1, keepdim=True).clamp(min=1e-20)
-    p = (output.real / spread).softmax(1)
-    draw = signs * p.sqrt()
-    return (draw - p * draw.sum(1, keepdim=True)) / spread
-
-
-def _gradients(
-    model: nn.Module, sample: Source, classifies: bool, parameters: list[Tensor]
-) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the gradients of probed outputs, batch by batch, even of frozen parameters."""
-    generator, x = torch.Generator().manual_seed(0), sample.sample(N_SAMPLES)[0]
-    frozen = [it.requires_grad_() for it in parameters if not it.requires_grad]
-    order = torch.arange(N_SAMPLES, device=parts(x)[0].device) % sample.n_samples
-    for rows in order.split(_BATCH_SIZE):
-        output = call(model, select((x, None), rows)[0])
-        probe = _probe(output.detach(), classifies, generator)
-        yield torch.autograd.grad(output, parameters, probe, materialize_grads=True)
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-
-
-def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifies: bool) -> Factors:
-    """Measure on at most ``N_SAMPLES`` samples.
+def from_data(
+    model: nn.Module,
+    bonds: Sequence[Bond],
+    sample: Source,
+    classifies: bool,
+    watchers: Sequence[Watcher],
+) -> Factors:
+    """Measure on a sample. The watchers take what they need from the same passes.
 
     With an identity matrix put on a bond, the gradient of a probed output with respect to it is
-    ``J = Σ v gᵀ``, which is a core contracted with its own gradient. The probes have random signs,
-    so cross terms between samples cancel, and ``J Jᴴ`` and ``Jᵀ conj(J)`` give the two moments.
-    That takes ordinary backward passes, whatever the network and whatever surrounds it.
+    ``J = Σ v gᵀ``, which is a core contracted with its own gradient. ``J Jᴴ`` and ``Jᵀ conj(J)``
+    then give the two moments, whatever the network and whatever surrounds it.
     """
     ends = [end for bond in bonds for end in (bond if len(bond) > 2 else bond[:1])]
     places = [end.node.parameter_slice() for end in ends]
@@ -70,21 +45,19 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifie
     cores = [end.as_matrix(end.node.require_tensor().detach()).T for end in ends]
     moments = [torch.zeros((), device="cpu")] * len(ends)
     energies = {bond[0]: 0.0 for bond in bonds if len(bond) > 2}
-    group_size = max(1, _MOST_ELEMENTS // sum(whole.numel() for whole in wholes))
-    with in_mode(model, False), torch.enable_grad():
-        gradients = _gradients(model, sample, classifies, wholes)
-        while group := list(islice(gradients, group_size)):
-            stacks = dict(zip(wholes, map(torch.stack, zip(*group, strict=True)), strict=True))
-            for i, (end, core, (whole, place)) in enumerate(zip(ends, cores, places, strict=True)):
-                grads = stacks[whole].flatten(1)[:, place].unflatten(1, end.node.shape)
-                j = exact(core @ end.as_matrix(grads, 1).conj())
-                sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
-                moments[i] = moments[i] + sides @ sides.mH
-                if end in energies:  # The diagonal holds the effect of each component.
-                    energies[end] += float(j.diagonal(0, 1, 2).abs().square().sum())
-    if not all(moment.isfinite().all() for moment in moments):
-        raise ValueError("the model's outputs or gradients are NaN or infinite on this data")
-    roots = dict(zip(ends, map(_roots, moments), strict=True))
+    group_size = max(1, MOST_ELEMENTS // (1 + sum(whole.numel() for whole in wholes)))
+    batches = gradients(model, sample, classifies, wholes, watchers)
+    while group := list(islice(batches, group_size)):
+        stacks = dict(zip(wholes, map(torch.stack, zip(*group, strict=True)), strict=True))
+        for i, (end, core, (whole, place)) in enumerate(zip(ends, cores, places, strict=True)):
+            grads = stacks[whole].flatten(1)[:, place].unflatten(1, end.node.shape)
+            j = exact(core @ end.as_matrix(grads, 1).conj())
+            sides = torch.stack([j.transpose(0, 1).flatten(1), j.permute(2, 0, 1).flatten(1)])
+            moments[i] = moments[i] + sides @ sides.mH
+            if end in energies:  # The diagonal holds the effect of each component.
+                energies[end] += float(j.diagonal(0, 1, 2).abs().square().sum())
+    check_finite(*moments)
+    roots = dict(zip(ends, map(_sides, moments), strict=True))
     return [
         scaled([roots[it][0] for it in bond], energies[bond[0]])
         if len(bond) > 2
@@ -93,11 +66,16 @@ def from_data(model: nn.Module, bonds: Sequence[Bond], sample: Source, classifie
     ]
 
 
-def _roots(moments: Tensor) -> tuple[Tensor, Tensor]:
+def root(moments: Tensor) -> Tensor:
+    """Return a factor of full rank for each matrix of second moments."""
     values, vectors = torch.linalg.eigh(moments)
-    values = values.clamp(min=0) + (_RIDGE * values[:, -1:] + 1e-100)
-    first, second = vectors * values.sqrt().unsqueeze(1)
-    return first / values[0].sum().sqrt(), second  # Both traces are the total; count it once.
+    values = values.clamp(min=0) + (_RIDGE * values[..., -1:] + 1e-100)
+    return vectors * values.sqrt().unsqueeze(-2)
+
+
+def _sides(moments: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = root(moments)
+    return first / first.norm(), second  # Both traces are the total; count it once.
 
 
 def from_weights(bonds: Sequence[Bond]) -> Factors:

@@ -4,22 +4,23 @@ import math
 import sys
 import time
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
-from tnlib.checkpoint.attachments import copy_of
+from tnlib.checkpoint.attachments import copy_of, running_eagerly
 from tnlib.devices import DeviceLike
-from tnlib.modules import n_parameters
+from tnlib.modules import check_finite, check_module, n_parameters
 from tnlib.pruning import floors
-from tnlib.pruning.bonds import find_bonds, parameter_counter, sizes_of
-from tnlib.pruning.one_shot import budget_of, prune
+from tnlib.pruning.bonds import find_bonds, sizes_of
+from tnlib.pruning.candidates import Candidates
+from tnlib.pruning.one_shot import budget_of, kept_inputs_of
 from tnlib.sizes import positive
-from tnlib.training.data import as_source
-from tnlib.training.distributed import current_world
+from tnlib.training.data import Source, as_source
+from tnlib.training.distributed import World, current_world
 from tnlib.training.evaluation import Evaluation, History
 from tnlib.training.tasks import Loss, TaskName, infer_task
 from tnlib.training.trainer import fit
@@ -82,6 +83,11 @@ class RetrainResult:
         return sizes_of(find_bonds(self.model))
 
     @property
+    def kept_inputs(self) -> list[int] | None:
+        """The positions of the inputs that the first chain, tree or RPN head still reads."""
+        return kept_inputs_of(self.model)
+
+    @property
     def accuracy(self) -> float | None:
         """That of ``after``, for a classifier."""
         return self.after.accuracy
@@ -100,6 +106,8 @@ def prune_and_retrain(
     keep: float | None = None,
     min_accuracy: float | None = None,
     max_drop: float | None = None,
+    bonds_only: bool = False,
+    distill: bool = True,
     step: float = 0.6,
     epochs: int = 2,
     final_epochs: int | None = None,
@@ -115,7 +123,8 @@ def prune_and_retrain(
 
     Give a size, a floor, or both. A round that ends below the floor is rejected, and a smaller
     step is tried. With no target at all, the floor is ``max_drop=0.005``. A floor needs
-    validation data that the model was not trained on.
+    validation data that the model was not trained on. If pruning straight to the size does better
+    than all the rounds, that is the result.
 
     Args:
         model: As for ``prune``. It stays as it is.
@@ -124,6 +133,9 @@ def prune_and_retrain(
         keep: The same as a fraction of the present size.
         min_accuracy: The lowest validation accuracy to accept, as a fraction.
         max_drop: The same relative to the start, as for ``prune``.
+        bonds_only: As for ``prune``.
+        distill: Whether a classifier or regressor also learns from the unpruned model, as with the
+            ``teacher`` of ``fit``.
         step: The share of the parameters that a round keeps, at least.
         epochs: Epochs of retraining in each round.
         final_epochs: Those of the round that reaches the size. By default, ``3 * epochs``.
@@ -137,10 +149,9 @@ def prune_and_retrain(
         fit_options: Passed to ``fit``. An ``optimizer`` must be a function, as each round needs
             a new one.
     """
-    bonds, budget = find_bonds(model), budget_of(model, max_params, keep)
-    smallest = parameter_counter(model, bonds)([1] * len(bonds))
-    if budget is not None and budget < smallest:
-        raise ValueError(f"the model has at least {smallest:,} parameters, got {budget:,}")
+    check_module(model)
+    check_finite(model)
+    budget = budget_of(model, max_params, keep)
     floors.check_fractions(min_accuracy=min_accuracy, max_drop=max_drop)
     if not 0 < step < 1:
         raise ValueError(f"step must lie between 0 and 1, got {step}")
@@ -164,30 +175,36 @@ def prune_and_retrain(
     if has_floor:
         floors.check_floor(before, doubt)
     batch_size = whole.batch_size_for(batch_size)  # A share of a loader's data keeps its own.
-    shrink = partial(prune, data=source, task=settled.name, loss=loss)
     fit_options.update(task=settled.name, loss=loss, batch_size=batch_size, progress=progress)
     fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.
+    fit_options["teacher"] = best if distill and settled.name else None
+    cutter = _Cutter(best, floors.sample_of(source), settled.has_accuracy, bonds_only, world)
+    at_once = None if budget is None else cutter.cut(best, budget)  # Raises if it is out of reach.
+    source, check = floors.held_back(source, world) if doubt else (source, judge)
+
+    def is_better(a: nn.Module, b: nn.Module) -> bool:
+        return check is not None and evaluate(a, data=check).score > evaluate(b, data=check).score
 
     def run_round(size: int) -> tuple[nn.Module, Round]:
-        started, small = time.perf_counter(), copy_of(best)
-        state = world.from_main(lambda: shrink(best, max_params=size).model.cpu().state_dict())
-        small.load_state_dict(state)
+        started = time.perf_counter()
+        small = cutter.cut(best, size)
+        unretrained, history = copy_of(small), History()
         pruned = result = evaluate(small)
-        history = History()
         if math.isfinite(pruned.loss) or not has_floor:
             n_epochs = final_epochs if size == budget else epochs
             history = fit(small, source, epochs=n_epochs, **fit_options)
             result = evaluate(small)
         has_helped = math.isfinite(result.loss) and (doubt or result.score >= pruned.score)
         if math.isfinite(pruned.loss) and not has_helped:
-            small.load_state_dict(state)
-            result = pruned
+            small, result = unretrained, pruned
+        if size == budget and at_once is not None and is_better(at_once, small):
+            small, result = at_once, (pruned := evaluate(at_once))
         good = not has_floor or floors.passes(result, before, max_drop, min_accuracy)
         seconds = time.perf_counter() - started
         return small, Round(n_parameters(small), pruned, result, good, history, seconds, not doubt)
 
-    rounds, goal = [], budget or smallest
-    while n_parameters(best) > goal:
+    rounds = []
+    while n_parameters(best) > (goal := budget or cutter.smallest(best)):
         ratio = goal / n_parameters(best)
         n_left = math.ceil(math.log(ratio) / math.log(step) - 1e-9)  # Equal steps to the goal.
         size = goal if n_left <= 1 else max(goal, int(n_parameters(best) * ratio ** (1 / n_left)))
@@ -200,3 +217,38 @@ def prune_and_retrain(
         elif (step := math.sqrt(max(step, ratio))) > _SMALLEST_STEP:
             break
     return RetrainResult(best, n_parameters(model), before, after, rounds, not doubt)
+
+
+class _Cutter:
+    """Prunes in the first process, and gives every process the result."""
+
+    def __init__(
+        self, original: nn.Module, sample: Source, classifies: bool, bonds_only: bool, world: World
+    ) -> None:
+        measure = partial(Candidates, sample=sample, classifies=classifies, bonds_only=bonds_only)
+        self._measured = lru_cache(maxsize=2)(measure)  # After a rejected round, one comes again.
+        self.original, self.world = original, world
+
+    def _candidates(self, model: nn.Module) -> Candidates:
+        with torch.inference_mode(False), running_eagerly(model):
+            return self._measured(model)
+
+    def _smallest(self, model: nn.Module) -> int:
+        return (found := self._candidates(model)).n_parameters(found.last)
+
+    def smallest(self, model: nn.Module) -> int:
+        return self.world.from_main(lambda: self._smallest(model))
+
+    def cut(self, model: nn.Module, size: int) -> nn.Module:
+        """Return a copy of at most this size. If earlier cuts rule that out, it is the original's."""
+        model = model if self.smallest(model) <= size else self.original
+
+        def pruned() -> nn.Module:
+            with torch.inference_mode(False):
+                return (found := self._candidates(model)).pruned(found.level_within(size))
+
+        if self.world.size == 1:
+            return pruned()
+        small = copy_of(model)
+        small.load_state_dict(self.world.from_main(lambda: pruned().cpu().state_dict()))
+        return small

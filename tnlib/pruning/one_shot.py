@@ -12,12 +12,12 @@ from torch import nn
 from tnlib.checkpoint.attachments import running_eagerly
 from tnlib.devices import DeviceLike
 from tnlib.linalg.chains import exact
-from tnlib.modules import check_finite, in_mode, n_parameters, unwrapped
+from tnlib.models.pruned_inputs import PrunableInputs
+from tnlib.modules import check_finite, check_module, in_mode, n_parameters, unwrapped
 from tnlib.provenance import provenance_of, update_provenance
 from tnlib.pruning import floors
-from tnlib.pruning.balancing import Balancing
-from tnlib.pruning.bonds import find_bonds
-from tnlib.pruning.importance import from_data, from_weights
+from tnlib.pruning.candidates import Candidates
+from tnlib.rpn import RPNHead
 from tnlib.sizes import positive
 from tnlib.training.batches import call
 from tnlib.training.data import Source, as_source
@@ -25,6 +25,8 @@ from tnlib.training.distributed import ALONE
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.hints import hints_of
 from tnlib.training.tasks import Loss, Task, TaskName, check_task_name, infer_task
+
+InputLayer = PrunableInputs | RPNHead
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +36,7 @@ class PruneResult:
     Attributes:
         model: The new model.
         ranks_before: The size of each prunable bond, layer by layer.
-        ranks: The same after pruning.
+        ranks: The same after pruning. A site that is dropped takes one bond with it.
         parameters_before: The number of parameters.
         parameters: The same after pruning.
         error: With data, the relative error of the outputs on a sample of it. Without, the root
@@ -59,6 +61,11 @@ class PruneResult:
     is_validated: bool
 
     @property
+    def kept_inputs(self) -> list[int] | None:
+        """The positions of the inputs that the first chain, tree or RPN head still reads."""
+        return kept_inputs_of(self.model)
+
+    @property
     def accuracy_before(self) -> float | None:
         """That of ``before``, for a classifier."""
         return None if self.before is None else self.before.accuracy
@@ -69,15 +76,26 @@ class PruneResult:
         return None if self.after is None else self.after.accuracy
 
     def __repr__(self) -> str:
-        parts = [
-            f"parameters {self.parameters_before:,} -> {self.parameters:,}",
-            f"mean rank {np.mean(self.ranks_before):.1f} -> {np.mean(self.ranks):.1f}",
-            f"error {self.error:.3g}",
-        ]
+        parts = [f"parameters {self.parameters_before:,} -> {self.parameters:,}"]
+        if self.ranks:
+            parts.append(f"mean rank {np.mean(self.ranks_before):.1f} -> {np.mean(self.ranks):.1f}")
+        if kept := self.kept_inputs:
+            parts.append(f"{len(kept):,} inputs")
+        parts.append(f"error {self.error:.3g}")
         if self.before and self.after:
             change = f"{self.before.headline} -> {self.after.headline.split()[1]}"
             parts.append(f"{floors.data_name(self.is_validated)} {change}")
         return f"PruneResult({', '.join(parts)})"
+
+
+def first_input_layer(model: nn.Module) -> InputLayer | None:
+    """Return the first layer that can tell which inputs it reads."""
+    return next((it for it in model.modules() if isinstance(it, InputLayer)), None)
+
+
+def kept_inputs_of(model: nn.Module) -> list[int] | None:
+    layer = first_input_layer(model)
+    return None if layer is None else layer.kept_inputs
 
 
 def budget_of(model: nn.Module, max_params: int | None, keep: float | None) -> int | None:
@@ -99,15 +117,17 @@ def prune(
     keep: float | None = None,
     max_drop: float | None = None,
     rank: int | None = None,
+    bonds_only: bool = False,
     validation: object = None,
     task: TaskName | None = None,
     loss: Loss | None = None,
     device: DeviceLike = None,
 ) -> PruneResult:
-    """Return a copy of a model with smaller bonds. The model itself stays as it is.
+    """Return a smaller copy of a model, which takes the same inputs. The model stays as it is.
 
-    All bonds of all tensor-network layers compete under one budget. With data, a direction counts
-    by its effect on the outputs; without, by its Schmidt value, which is much less accurate.
+    With data, all that can shrink competes under one budget, by its effect on the outputs: bonds,
+    the input directions and sites of chains and trees, and the units and inputs of RPN heads. Without
+    data, only bonds do, by their Schmidt values, which is much less accurate.
 
     Args:
         model: A tensor-network model, or any module that contains some.
@@ -116,7 +136,10 @@ def prune(
         keep: The same as a fraction of its present size.
         max_drop: Instead of a size: prune as far as the validation accuracy falls by at most this,
             so 0.01 is one point. Where there is no accuracy, it bounds the loss's relative rise.
-        rank: The largest size of any bond, alone or together with one of the above.
+        rank: The largest size of any bond, together with one of the above. Alone, it changes
+            only bonds.
+        bonds_only: Whether to keep all inputs and units whole, so that a chain still has ``tensors``,
+            a norm and an entropy.
         validation: Data on which to measure, or a share of ``data``. ``max_drop`` needs data that
             the model was not trained on, and by default takes the share that ``fit`` held out.
         task: As for ``fit``. Without targets, outputs count as logits only if this, or the task
@@ -124,7 +147,7 @@ def prune(
         loss: As for ``fit``.
         device: Where to compute, and to put the result. By default, where the model is.
     """
-    find_bonds(model)
+    check_module(model)
     budget = budget_of(model, max_params, keep)
     if (budget, max_drop, rank) == (None, None, None) or None not in (budget, max_drop):
         raise ValueError("give one target: max_params, keep, max_drop or rank")
@@ -142,9 +165,9 @@ def prune(
         def evaluate(it: nn.Module) -> Evaluation | None:
             return floors.judged(it, judge, settled, ALONE) if judge and settled else None
 
-        def passes(level: int) -> bool:
-            after = evaluate(balancing.pruned(level))
-            return bool(before and after and floors.passes(after, before, max_drop, None))
+        def fails(level: int) -> bool:
+            after = evaluate(candidates.pruned(level))
+            return not (before and after and floors.passes(after, before, max_drop, None))
 
         before = evaluate(model)
         if max_drop is not None:
@@ -152,26 +175,31 @@ def prune(
                 raise ValueError("max_drop needs data or validation data with targets")
             floors.check_floor(before, doubt)
         classifies = (settled.name if settled else provenance_of(model).task) == "classification"
-        bonds = find_bonds(model)
-        factors = from_data(model, bonds, sample, classifies) if sample else from_weights(bonds)
-        balancing = Balancing(model, bonds, factors, rank)
-        level = balancing.top if budget is None else balancing.level_within(budget)
+        bonds_only = bonds_only or (budget, max_drop) == (None, None)
+        goal = 0 if max_drop is not None else n_parameters(model) if budget is None else budget
+        candidates = Candidates(
+            model, sample, classifies, rank=rank, bonds_only=bonds_only, goal=goal
+        )
+        level = candidates.first if budget is None else candidates.level_within(budget)
         if max_drop is not None:
-            level = bisect_left(range(level + 1), True, key=passes)
-        if level > balancing.top and rank is not None and rank < max(balancing.sizes):
-            raise ValueError(f"rank={rank} alone loses more than max_drop={max_drop}; relax either")
-        # Past the top, no level keeps to the floor.
-        small = model if level > balancing.top else balancing.pruned(level)
+            level += bisect_left(range(level, candidates.last + 1), True, key=fails) - 1
+        if level < candidates.first:  # No level keeps to the floor.
+            if rank is not None and rank < max(candidates.ranks(0), default=0):
+                raise ValueError(
+                    f"rank={rank} alone loses more than max_drop={max_drop}; relax either"
+                )
+            level = 0
+        small = candidates.pruned(level)
         return PruneResult(
             model=small,
-            ranks_before=balancing.sizes,
-            ranks=balancing.sizes if small is model else balancing.ranks(level),
+            ranks_before=candidates.ranks(0),
+            ranks=candidates.ranks(level),
             parameters_before=n_parameters(model),
             parameters=n_parameters(small),
-            error=_output_error(model, small, sample) if sample else balancing.discarded(level),
+            error=_output_error(model, small, sample) if sample else candidates.discarded(level),
             before=before,
             after=evaluate(small),
-            spectra=balancing.spectra,
+            spectra=candidates.spectra,
             is_validated=doubt is None,
         )
 

@@ -78,7 +78,9 @@ def tensorize(
     exact = {name: MPOLinear.from_linear(it, cap, n_cores=n_cores) for name, it in dense.items()}
     while exact:
         converted = _with_layers(module, {dense[name]: layer for name, layer in exact.items()})
-        result = prune(converted, data, max_params=budget, rank=rank, task=task).model
+        result = prune(
+            converted, data, max_params=budget, rank=rank, bonds_only=True, task=task
+        ).model
         pruned = dict(named_modules(result))
         larger = [name for name in exact if n_parameters(pruned[name]) >= n_parameters(dense[name])]
         if layers is not None or not larger:

@@ -1,7 +1,7 @@
 """The RPN head."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from tnlib.arguments import arguments_of, saved
 from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
+from tnlib.models.pruned_inputs import TABLE
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
@@ -19,6 +20,7 @@ from tnlib.rpn.reconciliations import Factor, IdentityReconciliation, Reconcilia
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
 from tnlib.sizes import positive, readable_bytes
 
+SIZES = "pruned_sizes"  # A key in the state dict of a pruned head.
 _MOST_CHANNELS = 1024
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
 _OPTIONS = ("remainder", "bias", "preprocess", "postprocess", "memory_budget")
@@ -54,7 +56,11 @@ class RPNHead(TensorNetwork):
         torch.Size([32, 64])
     """
 
-    saved_arguments = saved(*_BUILT_FROM, *_OPTIONS)
+    # Pruning may lower the sizes, and the state then brings its own.
+    saved_arguments = saved(
+        *_BUILT_FROM, *_OPTIONS, m=lambda it: it._built[0], n=lambda it: it._built[1]
+    )
+    input_table: Tensor | None  # The positions of the inputs that are read, unless all are.
     suggested_batch_size = 64
     suggested_weight_decay = 0.2
     config = arguments_of
@@ -77,6 +83,7 @@ class RPNHead(TensorNetwork):
     ) -> None:
         super().__init__()
         self.m, self.n = positive("m", m), positive("n", n)
+        self._built, self._kept = (m, n), tuple[int, ...]()
         self.channels = positive("channels", channels, _MOST_CHANNELS)
         self.memory_budget = positive("memory_budget", memory_budget)
         self.preprocess, self.postprocess = Processing(preprocess), Processing(postprocess)
@@ -84,31 +91,80 @@ class RPNHead(TensorNetwork):
         self.reconciliation = _claimed(reconciliation, Reconciliation, IdentityReconciliation)
         self.remainder = _claimed(remainder, Remainder, ZeroRemainder)
 
+        self._add_nodes(m, n, dtype or torch.get_default_dtype())
+        self.pack()
+        self.bias = nn.Parameter(torch.zeros(n)) if bias else None
+        self.register_buffer(TABLE, None)
+        self.to(device=device, dtype=dtype)
+
+    def _add_nodes(self, m: int, n: int, dtype: torch.dtype) -> None:
+        """Create the weights, and the parts' own, for ``m`` inputs that are read."""
         self._features, self._normalizes = _features_of(self.expansion, m)
         factors = self.reconciliation.factors_for(n, self._features)
         largest = max(*self._features.sizes, *[math.prod(it.shape) for it in factors.values()])
-        self.check_budget(largest * (dtype or torch.get_default_dtype()).itemsize)
+        self.check_budget(largest * dtype.itemsize)
         self.expansion.bind(m)
         self.remainder.bind(m, n)
         self.preprocess.bind(m)
         self.postprocess.bind(n)
-        self._channels = [self._add_weight(factors, channel) for channel in range(channels)]
+        self._channels = [self._add_weight(factors, channel) for channel in range(self.channels)]
         for i, size in enumerate(self._features.sizes):
             Node((1, size), ("batch", "feature"), f"factor_{i}", self, data=True)
-        self.pack()
-        self.bias = nn.Parameter(torch.zeros(n)) if bias else None
-        self.to(device=device, dtype=dtype)
+
+    @property
+    def kept_inputs(self) -> list[int]:
+        """The positions of the inputs that the head reads."""
+        return list(self._kept or range(self.m))
+
+    def _resize(self, m: int, n: int, kept: Sequence[int]) -> None:
+        """Take other sizes, with new weights that are to be loaded. ``kept`` is empty for all inputs."""
+        like, packed, modes = self._like(), self.packed, [it.training for it in self.modules()]
+        frozen = {name for name, it in self.named_parameters() if not it.requires_grad}
+        with self.rewiring(), torch.inference_mode(False), torch.device(like.device):
+            vars(self).update(m=m, n=n, _kept=tuple(kept))
+            self._add_nodes(len(kept) or m, n, like.dtype)
+            self.bias = None if self.bias is None else nn.Parameter(torch.zeros(n))
+            self.input_table = torch.tensor(kept) if kept else None
+            (self.pack if packed else self.unpack)()
+            self.to(like.dtype)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+        for module, mode in zip(self.modules(), modes, strict=True):
+            module.training = mode
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if (self.m, self.n) != self._built or self._kept:
+            state[prefix + SIZES] = torch.tensor([self.m, self.n], device="cpu")
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        metadata, *_, errors = rest
+        sizes, table = state.pop(prefix + SIZES, None), state.get(prefix + TABLE)
+        if sizes is not None or self._tells_its_nodes(state, prefix, "version" in metadata):
+            found = [*self._built] if sizes is None else sizes.round().long().flatten().tolist()
+            kept = [] if table is None else table.round().long().flatten().tolist()
+            fits = len(found) == 2 and all(
+                0 < a <= b for a, b in zip(found, self._built, strict=True)
+            )
+            if not fits or kept != sorted(set(kept) & set(range(found[0]))):
+                errors.append(
+                    f"{prefix}{SIZES} and {TABLE} do not fit a head of the sizes {self._built}"
+                )
+                return
+            if (*found, *kept) != (self.m, self.n, *self._kept):
+                self._resize(found[0], found[1], kept)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _BUILT_FROM and getattr(self, name, value) != value:
-            features = name == "expansion" and _features_of(value, self.m)
+            features = name == "expansion" and _features_of(value, len(self.kept_inputs))
             if features != (self._features, self._normalizes):
                 raise AttributeError(
                     f"this head's weights are built for {name}={getattr(self, name)}, and do not "
                     f"fit {value}; build a new RPNHead"
                 )
             value = value.claimed()
-            value.bind(self.m)
+            value.bind(len(self.kept_inputs))
         super().__setattr__(name, value)
 
     def _over_budget(self, needed: str) -> str:
@@ -187,6 +243,7 @@ class RPNHead(TensorNetwork):
             raise ShapeError(f"expected input of shape (*batch, {self.m}), got {tuple(x.shape)}")
         batch, x = x.shape[:-1], inputs.cast(x, self._like().dtype)
         x = x if len(batch) == 1 else x.reshape(math.prod(batch), self.m)
+        x = x.index_select(1, self.input_table) if self._kept else x  # type: ignore[arg-type]
         x = self.preprocess.applied(x)
         n_bytes = x.shape[0] * max(self._features.sizes) * x.element_size()
         y = self._within_budget(self._product, [x], n_bytes, self._keeps_samples_apart)
@@ -196,7 +253,8 @@ class RPNHead(TensorNetwork):
         return y if len(batch) == 1 else y.view(*batch, self.n)
 
     def __repr__(self) -> str:
-        sizes = f"{self.m} -> {self._features.size:,} features -> {self.n}"
+        kept = f" ({len(self._kept)} read)" if self._kept else ""
+        sizes = f"{self.m}{kept} -> {self._features.size:,} features -> {self.n}"
         parts = [self.expansion, self.reconciliation, self.remainder]
         steps = {"preprocess": self.preprocess, "postprocess": self.postprocess}
         lines = [f"{sizes}, parameters={n_parameters(self):,}"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
 from operator import add, mul
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -48,17 +48,25 @@ class RPNLayer(nn.Module):
         if fusion not in get_args(Fusion):
             raise ValueError(f"fusion must be one of {get_args(Fusion)}, got {fusion!r}")
         _check_list("heads", heads, RPNHead)
-        self.heads, self.fusion = nn.ModuleList(heads), fusion
+        self.heads, self.fusion = cast(Sequence[RPNHead], nn.ModuleList(heads)), fusion
         if len(set(heads)) < len(heads):
             raise ValueError("the same head occurs twice; build a new one for each place")
         sizes = [(head.m, head.n) for head in heads]
         if len({size[0] if fusion == "concat" else size for size in sizes}) > 1:
             raise ShapeError(f"heads of the sizes {sizes} cannot be joined by {fusion!r}")
-        self.m = heads[0].m
-        self.n = sum(head.n for head in heads) if fusion == "concat" else heads[0].n
         if fusion == "learned":
             ones = torch.ones(len(heads), dtype=heads[0].dtype, device=heads[0].device)
             self.head_weights = nn.Parameter(ones / len(heads))
+
+    @property
+    def m(self) -> int:
+        """The number of inputs."""
+        return self.heads[0].m
+
+    @property
+    def n(self) -> int:
+        """The number of outputs."""
+        return sum(head.n for head in self.heads) if self.fusion == "concat" else self.heads[0].n
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [head(x) for head in self.heads]

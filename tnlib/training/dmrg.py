@@ -41,6 +41,7 @@ def _check(model: MPS) -> None:
     is_plain = isinstance(model, MPS) and not isinstance(model, BornMachine | Convolutional)
     if not is_plain or model.boundary != "obc" or model.dtype.is_complex or model.renormalize:
         raise ValueError("sweeps need a real MPSLayer or MPS with open ends and no renormalize")
+    model.require_all_inputs("fit_sweeps")
     if model.n_inputs < 2 or model.in_features != sorted(model.in_features):
         raise ValueError("sweeps need two or more inputs, in the order of their sites")
     if len(model.out_features) > 1 or model.n_batches != 1:

@@ -146,9 +146,8 @@ def measure(
         held.clear()
 
     with torch.no_grad(), in_mode(model, False):
-        for output, y, count in _outputs(
-            model, shares(source, world, batch_size, task.check), world
-        ):
+        own = shares(source, world, batch_size, task.check)
+        for output, y, count in _outputs(model, (taught(it, task) for it in own), world):
             if task.custom is None or output.shape[:1] != (count,):  # A model may return its loss.
                 tally.add(task.loss(output, y), task.n_correct(output, y), y, count, count)
                 continue
@@ -159,6 +158,11 @@ def measure(
             size += output.numel()
         flush(is_cut or len(held) > 1)
     return tally.result()
+
+
+def taught(share: Share, task: Task) -> Share:
+    """Give a batch its targets, if a teacher provides them."""
+    return share._replace(y=task.teacher(share.x)) if task.teacher else share
 
 
 def _outputs(

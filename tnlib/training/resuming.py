@@ -91,6 +91,10 @@ def of_recipe(model: nn.Module, optimizer: Optimizer, arguments: Settings) -> Se
     return {name: _described(value) for name, value in found.items()}
 
 
+def of_weights(model: nn.Module) -> str:
+    return f"checksum {checksum(it.detach() for it in model.parameters()):08x}"
+
+
 def _described(value: object) -> Any:
     """Return a loss, transform or scheduler as JSON: its name, and the arguments that it shows."""
     if isinstance(value, Tensor | np.ndarray | np.generic):

@@ -12,6 +12,7 @@ from tnlib.errors import TrainingError
 from tnlib.modules import device_of
 from tnlib.training.batches import Inputs, call
 from tnlib.training.cuda_graph import Captured, can_capture
+from tnlib.training.distillation import Teacher
 from tnlib.training.distributed import Share, World, shared_statistics, whole_batch
 from tnlib.training.evaluation import likely_cause
 from tnlib.training.tasks import Task
@@ -23,8 +24,15 @@ class Stepper:
     """Computes gradients, clips them, and updates the weights."""
 
     def __init__(
-        self, model: nn.Module, task: Task, optimizer: Optimizer, max_norm: float, world: World
+        self,
+        model: nn.Module,
+        task: Task,
+        optimizer: Optimizer,
+        max_norm: float,
+        world: World,
+        teacher: Teacher | None = None,
     ) -> None:
+        self.teacher = teacher  # One that is learnt from beside the targets.
         self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.world, self.forward, self.n_steps = world, model, 0
@@ -33,7 +41,7 @@ class Stepper:
         self.on_cpu = device_of(model).type == "cpu"
         self.unchecked: list[Tensor] = []
         self.gradients: Callable[[Share], tuple[Tensor, ...]] = self._gradients
-        if world.size == 1 and task.custom is None and can_capture(model):
+        if world.size == 1 and task.custom is None and teacher is None and can_capture(model):
             self.gradients = Captured(self._gradients, self.parameters)
 
     def _loss(self, share: Share) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,6 +64,9 @@ class Stepper:
         # Autocast keeps its casts of the weights, as from validation, however those change later.
         torch.clear_autocast_cache()
         output, loss, term = self._loss(share)
+        if (teacher := self.teacher) is not None:
+            lesson = teacher.loss(output, teacher.outputs(share.x)) * share.weight
+            term = (1 - teacher.share) * term + teacher.share * lesson
         torch.clear_autocast_cache()
         term.backward()
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]

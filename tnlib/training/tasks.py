@@ -14,7 +14,7 @@ from torch.nn import functional
 from tnlib.errors import ShapeError
 from tnlib.modules import in_mode, layers_of, unwrapped
 from tnlib.provenance import TaskName, provenance_of
-from tnlib.training.batches import call
+from tnlib.training.batches import Inputs, call
 from tnlib.training.data import Source, Tensors
 from tnlib.training.distributed import ALONE, World
 from tnlib.training.hints import hints_of
@@ -39,6 +39,7 @@ class Task:
         custom: The loss, if the user or the model gave one.
         converts: Whether targets of the outputs' size get their shape, and become floats.
         are_logits: Whether a classifier's single output is a logit, and not a probability.
+        teacher: Gives the targets of some inputs, if the data has none.
     """
 
     name: TaskName | None
@@ -46,6 +47,7 @@ class Task:
     custom: Loss | None = None
     converts: bool = True
     are_logits: bool = True
+    teacher: Callable[[Inputs], Tensor] | None = None
 
     @property
     def has_accuracy(self) -> bool:
@@ -184,9 +186,8 @@ def infer_task(
     others as they come.
     """
     check_task_name(name)
-    output, y = _first_outputs(model, source)
-    ends_in_sigmoid = any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
-    are_logits = not (ends_in_sigmoid or _is_among(loss, _OF_PROBABILITIES))
+    output, y = first_outputs(model, source)
+    are_logits = not (ends_in_sigmoid(model) or _is_among(loss, _OF_PROBABILITIES))
     task = Task(name, tuple(output.shape[1:]), loss, are_logits=are_logits)
     suggested = hints_of(unwrapped(model)).suggested_loss
     if loss is None and name is None and suggested is not None:
@@ -206,15 +207,19 @@ def infer_task(
     if loss and y is not None and y.numel() == output.numel():
         task = replace(task, converts=not _needs_targets_as_given(loss, output, y))
     if held_out is not None:
-        _check(task, *_first_outputs(model, held_out), held_out)
+        _check(task, *first_outputs(model, held_out), held_out)
     return task
+
+
+def ends_in_sigmoid(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
 
 
 def _is_among(loss: Loss | None, losses: tuple[object, ...]) -> bool:
     return any(loss is it or type(loss) is it for it in losses)
 
 
-def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
+def first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
     x, y = source.sample(2)
     with torch.no_grad(), in_mode(model, False):
         output = call(model, x)

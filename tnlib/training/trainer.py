@@ -21,8 +21,9 @@ from tnlib.sizes import positive
 from tnlib.training import optimization, resuming, rng
 from tnlib.training.batches import Inputs
 from tnlib.training.data import DataLike, Source, Tensors, as_source, hold_out
+from tnlib.training.distillation import taught_task, teacher_for
 from tnlib.training.distributed import current_world, shares
-from tnlib.training.evaluation import Evaluation, History, Tally, measure
+from tnlib.training.evaluation import Evaluation, History, Tally, measure, taught
 from tnlib.training.hints import adapt
 from tnlib.training.leakage import Sketcher, record, warn_if_seen
 from tnlib.training.optimization import OptimizerLike, Schedule, SchedulerLike
@@ -47,6 +48,7 @@ def fit(
     validation: DataLike | float | None = None,
     patience: int | None = None,
     augment: Callable[..., Inputs] | None = None,
+    teacher: nn.Module | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
     seed: int | None = None,
@@ -80,6 +82,8 @@ def fit(
         patience: Stop after this many epochs without a better validation result. Without
             ``validation``, a tenth of the data is held out.
         augment: Transforms the inputs of each training batch.
+        teacher: A model with the same inputs and outputs, to learn from. If the data has targets,
+            its outputs make half of the loss, and if not, they are the targets.
         checkpoint: A file to write after each epoch. ``tnlib.load`` opens it as a model.
         resume: Whether to go on from ``checkpoint`` if it exists, exactly as if never stopped.
             A file from other data, settings or architecture is refused.
@@ -109,7 +113,11 @@ def fit(
     source, held_out = hold_out(whole, validation, batch_size)
     if batch_size is None:
         batch_size = optimization.default_batch_size(model, source.n_samples)
-    settled = infer_task(model, whole, loss, task, held_out, world)
+    if teacher is not None and whole.sample(1)[1] is None:
+        settled, second = taught_task(model, teacher, whole, loss, task), None
+    else:
+        settled = infer_task(model, whole, loss, task, held_out, world)
+        second = None if teacher is None else teacher_for(model, teacher, whole, settled)
     optimizer = optimization.make_optimizer(model, optimizer, lr)
     n_steps = max(world.gathered(source.n_batches(positive("batch_size", batch_size))))
     schedule = Schedule(scheduler, optimizer, epochs * n_steps)
@@ -118,6 +126,7 @@ def fit(
         settings |= {"epochs": epochs, "batch size": batch_size, "task": settled.name}
         settings |= {"patience": patience, "max_grad_norm": max_grad_norm}
         settings |= {"loss": loss, "augment": augment}
+        settings["teacher"] = None if teacher is None else resuming.of_weights(teacher)
         settings["scheduler"] = scheduler if isinstance(scheduler, str) else schedule.scheduler
         settings = resuming.of_recipe(model, optimizer, settings)
         settings |= resuming.of_data(source, held_out, world, resume)
@@ -129,7 +138,7 @@ def fit(
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
-    stepper = Stepper(model, settled, optimizer, max_grad_norm, world)
+    stepper = Stepper(model, settled, optimizer, max_grad_norm, world, second)
     trainer = Trainer(stepper, schedule, source, held_out, augment, batch_size, n_steps, seed)
     if saved is not None:
         trainer.restore(saved.state)
@@ -209,6 +218,7 @@ class Trainer:
                 rate = float(stepper.optimizer.param_groups[0]["lr"])
                 if self.augment is not None:
                     share = share._replace(x=self.augment(share.x))
+                share = taught(share, task)
                 tally.add(*stepper(share), share.y, share.count, share.count)
                 self.schedule.after_step()
                 bar.update()

@@ -33,7 +33,8 @@ def fuse_chains(program: Program) -> Program:
     early = defaultdict(list)
     for match in (match for own in matches for match in own):
         source = new.shared_input([match])
-        if source is not None and all(it in new.value_map for it in (source, *match.cores())):
+        weights = [value for value, _ in match.weights()]
+        if source is not None and all(it in new.value_map for it in (source, *weights)):
             early[source, len(match.batch)].append(match)
     for group in early.values():
         new.emit_chain(group, passes_weights=True)
@@ -87,7 +88,8 @@ class _ChainRewriter(Rewriter):
         for batch in dict.fromkeys(match.batch for match in waiting):
             self.emit_chain([match for match in waiting if match.batch == batch])
         terms = [self.products[id(match)] for match in matches]
-        places = {it: i for i, own in enumerate(matches) for link in own.links for it in link[:2]}
+        links = [(i, link) for i, own in enumerate(matches) for link in own.links]
+        places = {position: i for i, link in links for position in link.operands()}
         for position, labels in enumerate(step.op.inputs):
             if position not in places:
                 places[position] = len(terms)
@@ -106,7 +108,12 @@ class _ChainRewriter(Rewriter):
                 sizes = zip(match.inputs[link.core], match.step.read_shapes[link.core], strict=True)
                 size: dict[int | None, int] = {None: 1, **dict(sizes)}  # type: ignore[dict-item]
                 column = NO_FEATURE if link.feature is None else next(columns)
-                sites.append(Site(*next(places), column, *[size[label] for label in link.axes]))
+                n_in, phys, n_out = [size[label] for label in link.axes]
+                site = Site(*next(places), column, n_in, phys, n_out)
+                if link.map is not None:
+                    n_rows = math.prod(match.step.read_shapes[link.map]) // phys
+                    site = Site(*site[:6], *next(places), n_rows)
+                sites.append(site)
             segments.append(Segment(tuple(sites), match.is_mirrored()))
         passed = self._passthroughs(matches, slots) if passes_weights else {}
         totals = tuple(math.prod(self.shapes[weight]) for weight in slots)
@@ -132,13 +139,8 @@ class _ChainRewriter(Rewriter):
         return joined, accumulate((int(self.old.shapes[it][-1]) for it in features), initial=0)
 
     def _places(self, matches: Sequence[Match], slots: dict[int, int]) -> list[tuple[int, int]]:
-        """Return each core's slot and offset. Cores that cannot be read in place are stacked."""
-        cores: list[tuple[int, tuple[int, ...]]] = []
-        for match in matches:
-            mirrored = match.is_mirrored()
-            cores += zip(
-                match.cores(), [match.order(it, mirrored) for it in match.links], strict=True
-            )
+        """Return each weight's slot and offset. Those that cannot be read in place are stacked."""
+        cores = [weight for match in matches for weight in match.weights()]
         uses, places, loose = Counter(core for core, _ in cores), {}, defaultdict(list)
         for i, (core, order) in enumerate(cores):
             if core in self.weights and uses[core] == 1 and list(order) == sorted(order):
@@ -157,7 +159,7 @@ class _ChainRewriter(Rewriter):
         self, matches: Sequence[Match], slots: dict[int, int]
     ) -> dict[int, Passthrough]:
         """Return the other pieces of these weights that the program reads, if they are few."""
-        cores, passed = {core for match in matches for core in match.cores()}, {}
+        cores, passed = {core for match in matches for core, _ in match.weights()}, {}
         for step in (step for step in self.old.steps if not self.only_slices_inputs(step)):
             for value in (it for it in step.reads if it in self.weights and it not in cores):
                 source, offset = self.weights[value]

@@ -15,11 +15,16 @@ class Link(NamedTuple):
         core: Position of the core among the einsum's operands.
         feature: Position of its features. A boundary vector has none.
         axes: Labels of the incoming bond, the input and the outgoing bond, where they exist.
+        map: Position of a matrix between the features and the core, if there is one.
     """
 
     core: int
     feature: int | None
     axes: tuple[int | None, int | None, int | None]
+    map: int | None = None
+
+    def operands(self) -> list[int]:
+        return [it for it in (self.core, self.feature, self.map) if it is not None]
 
     def reversed(self) -> "Link":
         return self._replace(axes=self.axes[::-1])
@@ -33,8 +38,15 @@ class Match(NamedTuple):
     links: tuple[Link, ...]
     batch: Labels
 
-    def cores(self) -> list[int]:
-        return [self.step.reads[link.core] for link in self.links]
+    def weights(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Return each core, and after it any map, with the permutation that the kernel needs."""
+        found, mirrored = [], self.is_mirrored()
+        for link in self.links:
+            found.append((self.step.reads[link.core], self.order(link, mirrored)))
+            if link.map is not None:
+                is_turned = self.inputs[link.map][0] == link.axes[1]
+                found.append((self.step.reads[link.map], (1, 0) if is_turned else (0, 1)))
+        return found
 
     def features(self) -> list[int]:
         return [self.step.reads[link.feature] for link in self.links if link.feature is not None]
@@ -94,18 +106,32 @@ def _find_sites(
 ) -> dict[int, tuple[Link, Labels]]:
     """Map each core that has features to its link and their batch labels."""
     sites: dict[int, tuple[Link, Labels]] = {}
+
+    def is_core(position: int, batch: Labels) -> bool:
+        own = op.inputs[position]
+        is_small = _is_static(shapes[position]) and len(own) == len(set(own)) <= 3
+        return is_small and position not in sites and set(batch).isdisjoint(own)
+
     for position, (labels, shape) in enumerate(zip(op.inputs, shapes, strict=True)):
         if len(labels) < 2 or labels[-1] not in bonds:
             continue
         phys, batch = labels[-1], labels[:-1]
         if not all(isinstance(size, BatchDim) for size in shape[:-1]):
             continue
-        core = sum(bonds[phys]) - position
-        own = op.inputs[core]
-        is_core = _is_static(shapes[core]) and len(own) == len(set(own)) <= 3
-        if is_core and core not in sites and set(batch).isdisjoint(own):
-            left, right, *_ = *[label for label in own if label != phys], None, None
-            sites[core] = (Link(core, position, (left, phys, right)), batch)
+        core, matrix = sum(bonds[phys]) - position, None
+        if not is_core(core, batch):
+            continue
+        if len(op.inputs[core]) == 2 and (inner := sum(op.inputs[core]) - phys) in bonds:
+            # A matrix is an input map, unless it leads to a core with features of its own.
+            beyond = sum(bonds[inner]) - core
+            own = op.inputs[beyond]
+            is_inner = len(own) == 3 and all(label in bonds for label in own)
+            if is_inner and is_core(beyond, batch):
+                neighbours = [sum(bonds[label]) - beyond for label in own]
+                if all(_is_static(shapes[it]) for it in neighbours):
+                    core, matrix, phys = beyond, core, inner
+        left, right, *_ = *[label for label in op.inputs[core] if label != phys], None, None
+        sites[core] = (Link(core, position, (left, phys, right), matrix), batch)
     return sites
 
 

@@ -36,6 +36,7 @@ def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
     # Triton is opt-in until it has passed the tests on a real GPU.
     is_wanted = os.environ.get("TNLIB_TRITON") == "1" and tensors[0].dtype == torch.float32
     fits = layout.n_rows == len(layout.segments) and layout.widest <= cost.WIDEST_FOR_TRITON
+    fits = fits and not layout.has_maps
     return "triton" if is_wanted and fits and bridge.suits(tensors, on_cuda=True) else "torch"
 
 

@@ -39,6 +39,7 @@ from tnlib.kernels.simd import (
     multiply_add,
     restore_mode,
     store,
+    sum_of_lanes,
     tile_length,
     vector_length,
 )
@@ -46,7 +47,7 @@ from tnlib.kernels.simd import (
 # The weights, a segment's sites, whether it is mirrored, the features, and the samples and lanes.
 _Chunk = tuple[Array, Array, int, Matrix, int, int]
 # A thread's scratch, as ``run_task`` lays it out.
-_Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array]
+_Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array, Array]
 # Between these bounds, no product of a normalized state and a feature can leave the range.
 _LOW, _HIGH = 2.0**-42, 2.0**20
 _DRIFT = 16.0  # A state is scaled once a lane is this far from 1.
@@ -159,11 +160,18 @@ def _core(weights: Array, sites: Array, s: int, like: Array) -> Array:
     return whole[sites[s, 1] : sites[s, 1] + sites[s, 3] * sites[s, 4] * sites[s, 5]]
 
 
+@njit(inline="always")
+def _map(weights: Array, sites: Array, s: int, like: Array) -> Array:
+    """Like ``_core``, for the site's input map."""
+    whole = array_at(like, weights[sites[s, 6], 0], weights[sites[s, 6], 1])
+    return whole[sites[s, 7] : sites[s, 7] + sites[s, 8] * sites[s, 4]]
+
+
 @called
 def _forward(chunk: _Chunk, row: int, keep: bool, states: Array, at: int, work: _Work) -> int:
     """Multiply out one row of a segment, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, _, _, exponents, report = work
+    window, span, outer, _, _, _, exponents, report, mapped = work
     smallest = 1.0
     fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
     for lane in range(0, lanes, vector_length(states)):
@@ -171,7 +179,14 @@ def _forward(chunk: _Chunk, row: int, keep: bool, states: Array, at: int, work: 
         store(exponents, lane, constant(states, 0.0))
     for s in range(len(sites)):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        features = _features(column, phys, count, x, window, span)
+        map_rows = sites[s, 8]
+        features = given = _features(column, map_rows or phys, count, x, window, span)
+        if map_rows:
+            features, matrix = (mapped, ZERO, lanes), _map(weights, sites, s, states)
+            product(phys, lanes, map_rows, (matrix, ZERO, int64(1)), phys, given, features)
+            if not _survey(phys, lanes, mapped, ZERO, map_rows, given)[0]:
+                results = _magnitudes(phys, count, features)
+                _check(results, _magnitudes(map_rows, count, given), matrix, 1.0, report)
         if mirrored:
             _outer(phys, n_in, lanes, features, (states, at, lanes), outer)
             step, stride = phys * n_in, 1
@@ -229,6 +244,19 @@ def _core_gradient(
 
 
 @called
+def _map_gradient(m: int, n: int, lanes: int, a: Matrix, b: Matrix, out: Array, adds: bool) -> None:
+    """Write or add ``sum_lane a[i, lane] * b[j, lane]`` to the flat ``out``, ``(m, n)``."""
+    for i in range(m):
+        for j in range(n):
+            total = constant(out, 0.0)
+            for lane in range(0, lanes, vector_length(out)):
+                factor = load(a[0], a[1] + i * a[2] + lane)
+                total = multiply_add(factor, load(b[0], b[1] + j * b[2] + lane), total)
+            value = sum_of_lanes(total)
+            out[i * n + j] = out[i * n + j] + value if adds else value
+
+
+@called
 def _backward(
     chunk: _Chunk,
     states: Array,
@@ -240,10 +268,14 @@ def _backward(
 ) -> None:
     """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
     weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, core, grad, _, _ = work
+    window, span, outer, _, core, grad, _, _, mapped = work
     for s in range(len(sites) - 1, -1, -1):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        features = _features(column, phys, count, x, window, span)
+        map_rows = sites[s, 8]
+        features = given = _features(column, map_rows or phys, count, x, window, span)
+        if map_rows:
+            features, matrix = (mapped, ZERO, lanes), _map(weights, sites, s, states)
+            product(phys, lanes, map_rows, (matrix, ZERO, int64(1)), phys, given, features)
         _outer(int64(1), n_out, lanes, (states, at + n_out * lanes, lanes), grad, grad)
         at -= (n_in + 1) * lanes
         state = (states, at, lanes)
@@ -260,20 +292,21 @@ def _backward(
             _core_gradient(shape, chunk, left, features, right, work, out, adds)
         turned = (_core(weights, sites, s, states), ZERO, step)
         product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
-        if len(grad_x) and column >= 0:
-            _fold(
-                phys,
-                n_in,
-                lanes,
-                (outer[0], ZERO, phys_step),
-                bond_step,
-                state,
-                (core, ZERO, lanes),
-            )
-            for lane in range(count):
-                for i in range(phys):
-                    grad_x[x[1] + lane * x[2] + column + i] += core[i * lanes + lane]
         _fold(n_in, phys, lanes, (outer[0], ZERO, bond_step), phys_step, features, grad)
+        needs_x, found = len(grad_x) > 0 and column >= 0, (core, ZERO, lanes)
+        if needs_x or map_rows:  # The gradient of the features, as the core takes them.
+            _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, found)
+        if map_rows and len(grad_weights):
+            out = _map(grad_weights, sites, s, states)
+            _map_gradient(map_rows, phys, lanes, given, found, out, adds)
+        if map_rows and needs_x:
+            matrix = _map(weights, sites, s, states)
+            product(map_rows, lanes, phys, (matrix, ZERO, phys), int64(1), found, features)
+            found = features
+        if needs_x:
+            for lane in range(count):
+                for i in range(map_rows or phys):
+                    grad_x[x[1] + lane * x[2] + column + i] += found[0][i * lanes + lane]
 
 
 @cached_jit(_nrt=False)
@@ -288,9 +321,9 @@ def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
     outer = (mine[bounds[1] : bounds[2]], ZERO, step)
     grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
-    total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
-    report = reports[task]
-    work = (window, span, outer, turned, core, grad, total, report)
+    total, mapped = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
+    unsaved, report = mine[bounds[7] : bounds[8]], reports[task]
+    work = (window, span, outer, turned, core, grad, total, report, mapped)
     report[0], report[1], report[2], report[3] = 1, _LOW, _HIGH, 0
     mode = flush_denormals()
     for sample in range(start, stop, CHUNK):

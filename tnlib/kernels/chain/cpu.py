@@ -65,7 +65,9 @@ def _geometry(layout: ChainLayout) -> _Geometry:
 
 def _gaps(layout: ChainLayout) -> Iterator[tuple[int, int, int]]:
     """Yield the weight, start and stop of each stretch of the weights that is no site."""
-    spans = [(it.weight, it.offset, it.numel) for own in layout.segments for it in own.sites]
+    sites = [site for segment in layout.segments for site in segment.sites]
+    spans = [(it.weight, it.offset, it.numel) for it in sites]
+    spans += [(it.map_weight, it.map_offset, it.map_numel) for it in sites if it.map_rows]
     reached = [0] * len(layout.sizes)
     for weight, offset, numel in sorted([*spans, *[(i, n, 0) for i, n in enumerate(layout.sizes)]]):
         if offset > reached[weight]:
@@ -91,10 +93,9 @@ def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward
     tasks = _share(geometry.work, batch, length, threads)
     lanes = min(CHUNK, jit.round_up(max(task[3] - task[2] for task in tasks), length))
     step = lanes + (length if lanes > 4 * length else 0)  # Odd steps spread over the cache sets.
-    n_in, phys, n_out = geometry.sites.T[3:]
-    bonds = np.maximum(n_in, n_out)
-    bond, most_phys, width = int(bonds.max()), int(phys.max()), int((bonds * phys).max())
-    width = jit.round_up(width, length)
+    n_in, phys, n_out, _, _, map_rows = geometry.sites.T[3:]
+    bonds, most_phys = np.maximum(n_in, n_out), int(np.maximum(phys, map_rows).max())
+    bond, width = int(bonds.max()), jit.round_up(int((bonds * phys).max()), length)
     span = min(n_columns, max(_WINDOW, jit.round_up(most_phys, length)))
     core = max(int((n_in * phys * n_out).max()) + length, most_phys * lanes)
     pieces = (  # In the order in which the kernel unpacks them.
@@ -104,6 +105,7 @@ def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward
         width * lanes if backward else 0,
         jit.round_up(core, length) if backward else 0,
         lanes,
+        (most_phys + 1) * lanes * layout.has_maps,
         (geometry.n_recomputed if backward else bond + 1) * lanes,
     )
     padded = jit.round_up(batch, length)

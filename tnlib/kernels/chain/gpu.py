@@ -1,4 +1,4 @@
-"""The Triton back end of the chain kernel, for float32 segments that start from a closed end."""
+"""The Triton back end of the chain kernel, for float32 segments from a closed end, without maps."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -25,7 +25,7 @@ def _tables(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor, 
     for segment in layout.segments:
         segments.append((len(sites), len(sites) + len(segment.sites), segment.mirrored, n_ends))
         n_ends += segment.width
-        for weight, offset, column, n_in, phys, n_out in segment.sites:
+        for weight, offset, column, n_in, phys, n_out, *_ in segment.sites:
             sites.append((starts[weight] + offset, column, n_in, phys, n_out, row))
             row += n_in + 1
     first, second = [cacheable(np.array(rows, np.int64), device) for rows in (sites, segments)]

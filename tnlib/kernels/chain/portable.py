@@ -22,29 +22,36 @@ _ZERO, _ONE = 0, 1  # Positions of two constants that go before the weights and 
 
 
 @lru_cache(maxsize=16)
-def _positions(layout: ChainLayout, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return where each padded core ``(site, segment, in, phys, out)`` and feature comes from.
+def _positions(layout: ChainLayout, device: torch.device) -> list[Tensor]:
+    """Return where each padded core ``(site, segment, in, phys, out)``, feature and map comes from.
 
-    Short segments are filled out with identity cores, whose feature is the constant one.
+    Short segments are filled out with identity cores, whose feature is the constant one. If any site
+    has a map, all get one, ``(site, segment, phys, feature)``.
     """
     sites = [site for segment in layout.segments for site in segment.sites]
     bond, phys = layout.widest, max(site.phys for site in sites)
     lead = (max(len(segment.sites) for segment in layout.segments), len(layout.segments))
     cores = np.full((*lead, bond, phys, bond), _ZERO, dtype=np.int32)
-    columns = np.full((*lead, phys), _ZERO, dtype=np.int32)
+    columns = np.full((*lead, max(site.n_columns for site in sites)), _ZERO, dtype=np.int32)
+    maps = np.tile(np.eye(phys, columns.shape[2], dtype=np.int32) * _ONE, (*lead, 1, 1))
     columns[..., 0] = _ONE
     starts = list(accumulate(layout.sizes, initial=2))
     for a, segment in enumerate(layout.segments):
-        for s, (weight, offset, column, n_in, d, n_out) in enumerate(segment.sites):
+        for s, site in enumerate(segment.sites):
+            weight, offset, column, n_in, d, n_out, map_weight, map_offset, map_rows = site
             flat = starts[weight] + offset + np.arange(n_in * d * n_out)
             core = (
                 flat.reshape(n_out, d, n_in).T if segment.mirrored else flat.reshape(n_in, d, n_out)
             )
             cores[s, a, :n_in, :d, :n_out] = core
             if column != NO_FEATURE:
-                columns[s, a, :d] = 2 + column + np.arange(d)
+                columns[s, a, : site.n_columns] = 2 + column + np.arange(site.n_columns)
+            if map_rows:
+                matrix = starts[map_weight] + map_offset + np.arange(site.map_numel)
+                maps[s, a] = _ZERO
+                maps[s, a, :d, :map_rows] = matrix.reshape(map_rows, d).T
         cores[len(segment.sites) :, a, :, 0, :] = np.eye(bond, dtype=np.int32) * _ONE
-    return cacheable(cores, device), cacheable(columns, device)
+    return [cacheable(it, device) for it in (cores, columns, *[maps] * layout.has_maps)]
 
 
 def _tree(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,13 +113,17 @@ def products(
     """Return the ends ``(batch, n_ends)``, their exponents ``(batch, n_rows)`` and the passthroughs."""
     # The tensors of an export are stand-ins, which must not stay in the cache.
     positions = _positions.__wrapped__ if torch.compiler.is_exporting() else _positions
-    core_at, column_at = positions(layout, x.device)
+    core_at, column_at, *map_at = positions(layout, x.device)
     dtype, batch = torch.promote_types(x.dtype, torch.float32), x.shape[0]
     constants = torch.arange(2, device=x.device).to(dtype)
     flat = torch.cat([constants, *[weight.reshape(-1).to(dtype) for weight in weights]])
     columns = torch.cat([constants[:, None].expand(2, batch), x.T.to(dtype)])
     cores = flat.index_select(0, core_at.flatten()).view(core_at.shape)
     features = columns.index_select(0, column_at.flatten()).view(*column_at.shape, batch)
+    for at in map_at:
+        maps = flat.index_select(0, at.flatten()).view(at.shape)
+        factors, features = (measure([maps]), measure([features])), maps @ features
+        reports.append(judge(dtype, measure([features]), *factors))
 
     limit = cost.TREE_LIMIT_ON_CPU if x.is_cpu else cost.TREE_LIMIT
     use_tree = layout.n_rows > len(layout.segments) or batch * cores.shape[-1] ** 2 <= limit

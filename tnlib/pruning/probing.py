@@ -1,0 +1,103 @@
+"""Finds how much the outputs depend on the values inside a model, by ordinary backward passes.
+
+Each sample's outputs are probed in a random direction. The signs are random, so that sums of squared
+gradients over a batch have no cross terms on average.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from tnlib.modules import in_mode
+from tnlib.training.batches import call, parts, select
+from tnlib.training.data import Source
+
+N_SAMPLES, _BATCH_SIZE = 4096, 32
+MOST_ELEMENTS = 64 * 10**6  # Of the values of one kind that are held at once.
+# Takes a value inside the model, and a function to call with its gradient. Returns it for further use.
+Tap = Callable[[Tensor, Callable[[Tensor], None]], Tensor]
+
+
+class Watcher(Protocol):
+    def watching(self, tap: Tap) -> AbstractContextManager[None]:
+        """Meanwhile, make the model pass the values of interest through ``tap``."""
+
+
+class Rows:
+    """Keeps rows of values and of their gradients, until there are too many."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._n_elements = self._n_offered = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
+    def add(self, values: Tensor, gradients: Tensor) -> None:
+        self._n_offered += len(values)
+        if self._n_elements < MOST_ELEMENTS and len(values):
+            self._n_elements += max(values.numel(), gradients.numel())
+            self._pairs.append((values.detach().cpu(), gradients.cpu()))
+
+    def joined(self) -> tuple[Tensor, Tensor, float]:
+        """Return all of both, and how many rows each stands for. They are no longer kept."""
+        values, gradients = map(torch.cat, zip(*self._pairs, strict=True))
+        self._pairs = []
+        check_finite(*values.aminmax(), *gradients.aminmax())
+        return values, gradients, self._n_offered / len(values)
+
+
+def check_finite(*measured: Tensor) -> None:
+    if not all(it.isfinite().all() for it in measured):
+        raise ValueError("the model's outputs or gradients are NaN or infinite on this data")
+
+
+def _probe(output: Tensor, classifies: bool, generator: torch.Generator) -> Tensor:
+    """Return a random direction for each output, larger where a change would matter more."""
+    signs = (torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1).to(output)
+    if not classifies or output.ndim != 2 or output.shape[1] < 2:
+        return signs
+    # The Fisher metric of a softmax, softened because a trained one is almost always saturated.
+    spread = output.real.std(1, keepdim=True).clamp(min=1e-20)
+    p = (output.real / spread).softmax(1)
+    draw = signs * p.sqrt()
+    return (draw - p * draw.sum(1, keepdim=True)) / spread
+
+
+def gradients(
+    model: nn.Module,
+    sample: Source,
+    classifies: bool,
+    parameters: Sequence[Tensor],
+    watchers: Sequence[Watcher],
+) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the gradients of probed outputs, batch by batch, even of frozen parameters."""
+    generator, x = torch.Generator().manual_seed(0), sample.sample(N_SAMPLES)[0]
+    order = torch.arange(N_SAMPLES, device=parts(x)[0].device) % sample.n_samples
+    tapped: dict[Tensor, Callable[[Tensor], None]] = {}
+
+    def tap(value: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        if torch.is_grad_enabled():  # A copy, since the model may go on to change it in place.
+            value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
+            tapped[value] = receive
+        return value.clone()
+
+    with ExitStack() as stack:
+        for parameter in (it for it in parameters if not it.requires_grad):
+            stack.callback(parameter.requires_grad_().requires_grad_, False)
+        for context in (in_mode(model, False), *[it.watching(tap) for it in watchers]):
+            stack.enter_context(context)
+        for rows in order.split(_BATCH_SIZE):
+            with torch.enable_grad():
+                output = call(model, select((x, None), rows)[0])
+            if not (wanted := [*parameters, *tapped]):
+                return
+            probe = _probe(output.detach(), classifies, generator)
+            found = torch.autograd.grad(output, wanted, probe, materialize_grads=True)
+            for receive, gradient in zip(tapped.values(), found[len(parameters) :], strict=True):
+                receive(gradient)
+            tapped.clear()
+            yield found[: len(parameters)]
