@@ -21,8 +21,7 @@ def trained(model, data, **options):
     return model
 
 
-def shrunk(data, **options):
-    model = tn.load(HERE / "mps-mnist.safetensors")
+def shrunk(model, data, **options):
     return tn.prune_and_retrain(model, data.train, augment=WARP, **(RECIPE | options)).model
 
 
@@ -32,11 +31,15 @@ def mps_mnist(data):
 
 
 def mps_mnist_pruned(data):
-    return shrunk(data, max_params=150_000, final_epochs=20, bonds_only=True, distill=False)
+    model = tn.load(HERE / "mps-mnist.safetensors")
+    return shrunk(model, data, max_params=150_000, final_epochs=20, bonds_only=True, teacher=None)
 
 
 def mps_mnist_small(data):
-    return shrunk(data, max_params=50_000, final_epochs=40)
+    halving = nn.Unflatten(1, (1, 28, 28)), nn.AvgPool2d(2), nn.Flatten()
+    mps = tn.models.MPSLayer(197, out_dim=10, bond_dim=24, embedding=tn.embeddings.Poly(1))
+    model = trained(nn.Sequential(*halving, mps), data, epochs=60, augment=WARP)
+    return shrunk(model, data, max_params=50_000, step=0.8, epochs=4, final_epochs=40)
 
 
 def mps_fashion_mnist(data):

@@ -7,7 +7,7 @@ import tempfile
 import torch
 
 import tnlib as tn
-from tests.benchmarks.timing import inference, medians, ms, table, training_step
+from tests.benchmarks.timing import medians, ms, table, training_step
 
 QUIET = {"progress": False}
 
@@ -81,15 +81,8 @@ def _growth():
 def _jobs(folder):
     model, data, machine = _layer(), _data(6400), tn.models.BornMachine(784, 2, 16)
     tn.fit(model, data, epochs=1, **QUIET)
-    small = tn.prune(model, data, keep=1 / 3).model
     dense = tn.baselines.mlp()
     path = f"{folder}/model"
-    third, whole = medians(inference(small, data[0][:512]), inference(model, data[0][:512]))
-    yield (
-        "inference at batch 512, pruned to a third",
-        ms(third),
-        f"{whole / third:.1f}x as fast as before",
-    )
     known, short = torch.arange(784) < 392, (data[0][:2000, :100], data[1][:2000])
     jobs = {
         "prune with data, 236,220 parameters": lambda: tn.prune(model, data, keep=0.5),

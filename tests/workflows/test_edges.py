@@ -36,7 +36,8 @@ def command(capsys, tmp_path, monkeypatch):
 def test_the_demo_reports_each_stage(command):
     rows = {row[0]: row[1:] for row in map(str.split, command("demo").splitlines())}
     assert rows["train"][1] == "20,220"
-    assert int(rows["retrain"][1].replace(",", "")) <= 20_220 / 3
+    assert int(rows["retrain"][1].replace(",", "")) <= 20_220 / 5
+    assert int(rows["retrain"][2]) < int(rows["train"][2]) == 64
     assert float(rows["retrain"][0].rstrip("%")) > 93
 
 

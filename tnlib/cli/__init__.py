@@ -71,6 +71,8 @@ def _add_prune(parser: ArgumentParser) -> None:
     add("--max-drop", type=float, metavar="FRACTION", help=text)
     text = "prune in rounds, and retrain after each"
     parser.add_argument("--retrain", action="store_true", help=text)
+    text = "keep all inputs and units whole"
+    parser.add_argument("--bonds-only", action="store_true", help=text)
     _number(parser, "--epochs", 2, "of retraining in each round")
 
 

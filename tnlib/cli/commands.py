@@ -14,6 +14,7 @@ from tnlib.cli.inputs import Array, Splits, read_data, task_and_outputs
 from tnlib.modules import n_parameters
 from tnlib.provenance import TaskName
 from tnlib.pruning.floors import SeenDataError
+from tnlib.pruning.one_shot import kept_inputs_of
 from tnlib.training import Evaluation
 from tnlib.training.data import as_source
 from tnlib.training.distributed import current_world
@@ -87,6 +88,7 @@ def prune(args: Namespace) -> None:
     world.from_main(lambda: _check_output(args))
     model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
     options = {name: getattr(args, name) for name in ("max_params", "keep", "max_drop", "task")}
+    options["bonds_only"] = args.bonds_only
     if args.retrain:
         options.update(epochs=args.epochs, progress=not args.quiet)
     run = tn.prune_and_retrain if args.retrain else tn.prune
@@ -136,16 +138,19 @@ def demo(args: Namespace) -> None:
     print(text, "The first run compiles a kernel.", flush=True)
     start.trace(torch.zeros(128, x.shape[1], device=device))
     model: nn.Module = start
+    shows = sys.stderr.isatty()
     for stage in ("train", "prune", "retrain"):
         started = time.perf_counter()
-        if stage == "prune":
-            model = tn.prune(model, splits.train, keep=1 / 3).model
+        if stage == "train":
+            tn.fit(model, splits.train, task=task, progress=shows)
+        elif stage == "prune":
+            model = tn.prune(model, splits.train, keep=0.2).model
         else:
-            epochs = 10 if stage == "train" else 5
-            tn.fit(model, splits.train, task=task, epochs=epochs, progress=sys.stderr.isatty())
+            tn.fit(model, splits.train, task=task, epochs=6, teacher=start, progress=shows)
         seconds = time.perf_counter() - started
         kind, result = _measured(model, splits, task)
         metric, figure = result.headline.split()
         if stage == "train":
-            print(f"{'stage':<10}{kind + metric:>18}{'parameters':>12}{'seconds':>9}")
-        print(f"{stage:<10}{figure:>18}{n_parameters(model):>12,}{seconds:>9.1f}", flush=True)
+            print(f"{'stage':<10}{kind + metric:>18}{'parameters':>12}{'inputs':>8}{'seconds':>9}")
+        sizes = f"{n_parameters(model):>12,}{len(kept_inputs_of(model) or ()):>8,}"
+        print(f"{stage:<10}{figure:>18}{sizes}{seconds:>9.1f}", flush=True)

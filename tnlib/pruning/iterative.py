@@ -107,7 +107,7 @@ def prune_and_retrain(
     min_accuracy: float | None = None,
     max_drop: float | None = None,
     bonds_only: bool = False,
-    distill: bool = True,
+    teacher: nn.Module | bool | None = True,
     step: float = 0.6,
     epochs: int = 2,
     final_epochs: int | None = None,
@@ -134,8 +134,8 @@ def prune_and_retrain(
         min_accuracy: The lowest validation accuracy to accept, as a fraction.
         max_drop: The same relative to the start, as for ``prune``.
         bonds_only: As for ``prune``.
-        distill: Whether a classifier or regressor also learns from the unpruned model, as with the
-            ``teacher`` of ``fit``.
+        teacher: As for ``fit``. By default, a classifier or regressor learns from its unpruned self.
+            None leaves only the targets.
         step: The share of the parameters that a round keeps, at least.
         epochs: Epochs of retraining in each round.
         final_epochs: Those of the round that reaches the size. By default, ``3 * epochs``.
@@ -177,7 +177,9 @@ def prune_and_retrain(
     batch_size = whole.batch_size_for(batch_size)  # A share of a loader's data keeps its own.
     fit_options.update(task=settled.name, loss=loss, batch_size=batch_size, progress=progress)
     fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.
-    fit_options["teacher"] = best if distill and settled.name else None
+    if isinstance(teacher, bool):
+        teacher = best if teacher and settled.name else None
+    fit_options["teacher"] = teacher
     cutter = _Cutter(best, floors.sample_of(source), settled.has_accuracy, bonds_only, world)
     at_once = None if budget is None else cutter.cut(best, budget)  # Raises if it is out of reach.
     source, check = floors.held_back(source, world) if doubt else (source, judge)
