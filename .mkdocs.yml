@@ -22,6 +22,8 @@ nav:
   - rpn.md
   - training.md
   - pruning.md
+  - compression.md
+  - export.md
   - checkpoints.md
   - performance.md
   - accuracy.md

@@ -110,10 +110,9 @@ def fashion(root):
 
 def embeddings(root):
     data = tn.datasets.load("mnist", root)
-    kinds = tn.embeddings.Unit(3), tn.embeddings.Unit(2), tn.embeddings.Basis(3)
-    return rows(
-        means(lambda seed: [((f"`{it}`",), mps(data, it, seed)) for it in kinds], data.test)
-    )
+    for embedding in (tn.embeddings.Unit(3), tn.embeddings.Unit(2), tn.embeddings.Basis(3)):
+        model = mps(data, embedding)
+        yield f"`{embedding}`", f"{count(model):,}", f"{tn.evaluate(model, data.test).accuracy:.2%}"
 
 
 def rpn(root):

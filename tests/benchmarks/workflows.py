@@ -90,7 +90,9 @@ def _jobs(folder):
         "save": lambda: tn.save(model, path),
         "load": lambda: tn.load(path),
         "evaluate 6,400 samples": lambda: tn.evaluate(model, data),
-        "tensorize a 784-256-10 MLP, with data": lambda: tn.tensorize(dense, data, keep=1 / 3),
+        "tensorize a 784-256-10 MLP, with data": lambda: tn.tensorize(
+            dense, data, keep=1 / 3, **QUIET
+        ),
         "a sweep, 100 sites, bond 16, 2,000 samples": lambda: tn.fit_sweeps(
             _layer(100), short, sweeps=1, **QUIET
         ),

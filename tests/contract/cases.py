@@ -57,6 +57,15 @@ def mpo_linear(model, x):
     return outputs.flatten(1)[:, : model.out_features] + model.bias
 
 
+def linear(model, x):
+    return x @ model.weight.T + model.bias
+
+
+def convolution(model, x):
+    weight = torch.einsum("ihwr,ro->oihw", model.first.tensor, model.second.tensor)
+    return nn.functional.conv2d(x, weight, model.bias, padding=model.padding)
+
+
 def dense_head(head, x):
     x = head.preprocess(x[:, head.kept_inputs])
     weight = sum(head.to_dense(channel) for channel in range(head.channels)) / head.channels
@@ -182,6 +191,13 @@ MODELS = {
     "MPO": Case(lambda: models.MPO(3, 2, [2, 3, 2], 3), (3, 2), network),
     "UMPO": Case(lambda: models.UMPO(3, 2, 2, 3), (3, 2), network),
     "MPOLinear": Case(lambda: models.MPOLinear(23, 7, rank=3), (23,), mpo_linear),
+    "LowRankLinear": Case(lambda: models.LowRankLinear(9, 7, rank=3), (9,), linear),
+    "LowRankLinear-gauge": Case(
+        lambda: models.LowRankLinear(9, 7, rank=3, fixed_gauge=True), (9,), linear
+    ),
+    "LowRankConv2d": Case(
+        lambda: models.LowRankConv2d(2, 5, 2, padding=1, rank=3), IMAGE, convolution
+    ),
     "Tree": Case(lambda: models.Tree(*TREE, embedding=embeddings.Poly(1)), (8,), network),
     "UTree": Case(lambda: models.UTree([4, 2, 1], [3, 3, 3]), (8, 3), network),
     "PEPS": Case(lambda: models.PEPS(3, 3, 2, [2, 3], embedding=embeddings.Poly(1)), (9,), network),

@@ -23,6 +23,8 @@ EXPECTED = {
     **dict.fromkeys(["PEPS", "UPEPS", "MPOLinear", "ConvUPEPS", "RPNLayer"], (BYTECODE,)),
     **dict.fromkeys(["mlp", "kan", "kan-pruned", "kernel_machine"], ()),  # One product each.
     "ConvPEPS": (CHAIN, BYTECODE),  # Four sites are a ring.
+    **dict.fromkeys(["LowRankLinear", "LowRankConv2d"], ()),
+    "LowRankLinear-gauge": (BYTECODE,),
     "hand-wired": (CHAIN,),
     "taylor_network": (BYTECODE, LAYER_NORM),
 }

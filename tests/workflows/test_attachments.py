@@ -138,7 +138,7 @@ def test_pruning_and_tensorizing_keep_attachments(name, path):
         assert_alike(result, model, 1e-4)
         assert not set(result.parameters()) & set(model.parameters())
         assert attachments.is_compiled(result[0]) == attachments.is_compiled(model[0])
-    assert type(attachments.uncompiled(tensorized[4])) is tn.models.MPOLinear
+    assert type(attachments.uncompiled(tensorized[4])) is tn.models.LowRankLinear
     if name in ("mask", "compiled"):
         assert max(tn.prune(model, x, rank=2).ranks) == 2
     assert_unchanged(model, before)

@@ -144,7 +144,7 @@ class Dense(nn.Module):
 def test_a_tensorized_network_prunes_retrains_and_loads(digits, tmp_path):
     model = Dense()
     tn.fit(model, digits.train, epochs=5, **QUIET)
-    before, small = snapshot(model), tn.tensorize(model, digits.train, keep=0.6)
+    before, small = snapshot(model), tn.tensorize(model, digits.train, keep=0.6, n_cores=2)
     assert_unchanged(model, before)
     assert isinstance(small.hidden, MPOLinear)
     assert count(small) <= 0.6 * count(model)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
+from tnlib.arguments import arguments_of
 from tnlib.checkpoint import architecture, attachments, files
 from tnlib.checkpoint.architecture import difference, outline, saved_arguments
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
@@ -14,7 +15,7 @@ from tnlib.checkpoint.files import Header, Json, PathLike, decode, encode
 from tnlib.devices import DeviceLike, usable
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
-from tnlib.models import MPOLinear
+from tnlib.models import LowRankConv2d, LowRankLinear, MPOLinear
 from tnlib.models.embedded import as_whole
 from tnlib.models.pruned_inputs import TABLE
 from tnlib.provenance import Provenance, provenance_of, update_provenance
@@ -22,6 +23,7 @@ from tnlib.rpn.head import SIZES
 
 State = Mapping[str, Tensor]
 _TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
+_TENSORIZED = {"tensorized": MPOLinear, "low_rank": LowRankLinear, "low_rank_conv": LowRankConv2d}
 _NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
 
 
@@ -127,22 +129,24 @@ def _header(model: nn.Module) -> Header:
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     modules, entries = named_modules(model), outline(model)
     known = [(name, provenance_of(module)) for name, module in modules]
-    layers = [(name, module) for name, module in modules if type(module) is MPOLinear]
     header: Header = {
         "class": entries[""]["class"],
         "outline": entries,
-        "tensorized": {name: saved_arguments(layer) for name, layer in layers if name},
+        **{
+            key: {name: saved_arguments(it) for name, it in modules if name and type(it) is kind}
+            for key, kind in _TENSORIZED.items()
+        },
         "reparametrized": attachments.reparametrizations(model),
         "tied": attachments.ties(model),
         "frozen": [plain(name) for name, p in model.named_parameters() if not p.requires_grad],
         "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
     }
     reasons = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
-    is_pruned = any(key.rpartition(".")[2] in (TABLE, SIZES) for key in model.state_dict())
-    # A reader of format 1 would drop the first three without a word, and knows nothing of the last.
-    header["format"] = (
-        2 if reasons or header["tied"] or header["reparametrized"] or is_pruned else 1
+    is_new = any(isinstance(it, LowRankLinear | LowRankConv2d) for _, it in modules) or any(
+        key.rpartition(".")[2] in (TABLE, SIZES) for key in model.state_dict()
     )
+    # A reader of format 1 would drop the first three without a word, and knows nothing of the last.
+    header["format"] = 2 if reasons or header["tied"] or header["reparametrized"] or is_new else 1
     try:
         header["architecture"] = architecture.describe(model)
         _load_state(_blank(header), model_state(model.state_dict()), assign=True)
@@ -171,13 +175,9 @@ def _load_state(model: nn.Module, state: State, assign: bool = False) -> None:
 
 def _prepare(model: nn.Module, header: Header) -> None:
     """Change a model's structure as the saved one's was changed after it was built."""
-    for name, arguments in header.get("tensorized", {}).items():
-        layer = dict(named_modules(model)).get(plain(name))
-        sizes = arguments["out_features"], arguments["in_features"]
-        if isinstance(layer, nn.Linear) and layer.weight.shape == sizes:
-            smallest = MPOLinear(**{**arguments, "rank": 1}).to(layer.weight)
-            attachments.take_hooks(smallest, layer)
-            model.set_submodule(plain(name), smallest)
+    for key, kind in _TENSORIZED.items():
+        for name, arguments in header.get(key, {}).items():
+            _tensorize(model, plain(name), kind, arguments)
     attachments.reparametrize(model, header.get("reparametrized", []))
     if found := first_difference(header, model, architecture.ADAPTABLE):
         raise ValueError(found)
@@ -187,6 +187,27 @@ def _prepare(model: nn.Module, header: Header) -> None:
         owner = modules[path]  # Only its other packing may have a parameter of this name.
         if isinstance(owner, TensorNetwork) and name not in dict(owner.named_parameters()):
             (owner.unpack if owner.packed else owner.pack)()
+
+
+def _tensorize(model: nn.Module, name: str, kind: type[nn.Module], arguments: Header) -> None:
+    """Put a blank layer in the place of the one that it was made from, if the model has that."""
+    old = dict(named_modules(model)).get(name)
+    if old is None or isinstance(old, TensorNetwork) or "weight" not in old._parameters:
+        return
+    weight = old.get_parameter("weight")
+    if kind is LowRankConv2d:
+        own = arguments_of(old) if isinstance(old, nn.Conv2d) else {}
+        wanted = {key: tuple(it) if isinstance(it, list) else it for key, it in arguments.items()}
+        wanted |= {"groups": 1, "padding_mode": "zeros"}
+        fits = all(own.get(key) == it for key, it in wanted.items() if key != "rank")
+    else:  # GPT-2's Conv1D stores its weight the other way round.
+        sizes = arguments["out_features"], arguments["in_features"]
+        is_linear = isinstance(old, nn.Linear) and weight.shape == sizes
+        fits = is_linear or (hasattr(old, "nf") and weight.shape == sizes[::-1])
+    if fits:
+        new = kind(**{**arguments, "rank": 1}).to(weight)
+        attachments.take_hooks(new, old)
+        model.set_submodule(name, new)
 
 
 def _finish(model: nn.Module, header: Header) -> None:

@@ -31,7 +31,7 @@ Outline = dict[str, dict[str, Json]]
 
 # Arguments that loading overrides, or that do not change what a model computes in eval mode.
 ADAPTABLE = (
-    *("bond_dim", "rank", "n_weights", "packed"),
+    *("bond_dim", "rank", "fixed_gauge", "n_weights", "packed"),
     *("dropout", "inplace", "memory_budget", "momentum", "name"),
 )
 _FOLLOW_THE_HEAD = ("in_features", "out_features", "num_features")  # When its units are pruned.

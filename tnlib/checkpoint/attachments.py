@@ -144,8 +144,8 @@ def recompute_weights(model: nn.Module) -> None:
                 hook(module, ())
 
 
-def copy_of(model: Module, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Module:
-    """Return a deep copy with all attachments. ``replacements`` take the places of some modules."""
+def copy_of(model: Module, replacements: Mapping[Any, Any] | None = None) -> Module:
+    """Return a deep copy with all attachments. ``replacements`` stand for some modules or tensors."""
     memo: dict[int, Any] = {id(old): new for old, new in (replacements or {}).items()}
     for module in model.modules():
         memo[id(module._compiled_call_impl)] = None  # It would go on calling the original.
@@ -158,7 +158,7 @@ def copy_of(model: Module, replacements: Mapping[nn.Module, nn.Module] | None = 
         take_hooks(wrapper, module)
         vars(wrapper).update({**vars(module), **vars(wrapper)})  # Such as its provenance.
     for parameter in model.parameters():
-        if id(parameter) in memo and parameter.requires_grad:
+        if id(parameter) in memo and memo[id(parameter)].requires_grad:
             for hook in (parameter._backward_hooks or {}).values():
                 memo[id(parameter)].register_hook(hook)
     return result

@@ -66,6 +66,11 @@ def interpreter_wins(cycles: float, work: float, n_steps: int, n_inputs: int) ->
     return FLOPS_PER_CYCLE * cycles < FLOPS_PER_CALL * n_calls_saved + work
 
 
+def gauge_pays(n_inputs: int, rank: int) -> bool:
+    """Return whether skipping an identity block of a factor saves what reordering the inputs takes."""
+    return 2 * rank**2 >= FLOPS_PER_ELEMENT * (n_inputs + rank)
+
+
 def shares_by_segment(work: Sequence[int], batch: int, n_vectors: int, threads: int) -> bool:
     """Return whether threads should take whole segments of a chain before they cut the batch.
 

@@ -389,6 +389,12 @@ class TensorNetwork(nn.Module):
     ) -> Tensor:
         """Run a method that returns a node, through its plan."""
         if data is not None:
+            if not self._data_nodes and torch.compiler.is_exporting():
+                self.ensure_data_nodes()
+                try:
+                    return self._replay(method, data, *args, **options)
+                finally:  # Exporting puts the module's attributes back, but would leave edges joined.
+                    self.unset_data_nodes()
             if not self._data_nodes:
                 ensure = TensorNetwork.ensure_data_nodes
                 (torch.compiler.disable(ensure) if torch.compiler.is_compiling() else ensure)(self)
@@ -400,7 +406,7 @@ class TensorNetwork(nn.Module):
         largest, n_data = plan.largest_per_sample, recording.n_data
         for axis in recording.batch_axes:
             largest *= operands[0].shape[axis]
-        if plan.largest_fixed <= max_elements and largest <= max_elements:
+        if plan.largest_fixed <= max_elements and _is_within(largest, max_elements):
             return runtime.run(executable, operands, max_elements)
         self.check_budget(plan.largest_fixed * itemsize)
         return self._within_budget(
@@ -429,7 +435,7 @@ class TensorNetwork(nn.Module):
         If that exceeds the budget and the rows of ``data`` are independent, they run in parts,
         and backward computes each part again.
         """
-        if n_bytes <= self.memory_budget:
+        if _is_within(n_bytes, self.memory_budget):
             return function(*data)
         row_bytes = n_bytes // data[0].shape[0] if is_separable() else n_bytes
         self.check_budget(row_bytes)
@@ -507,6 +513,11 @@ class TensorNetwork(nn.Module):
         for node in network.leaf_nodes.values():
             node.parameterize(set_param)
         return network
+
+
+def _is_within(size: int, limit: int) -> bool:
+    """An exported graph takes any batch whole. Asking about its size would restrict it."""
+    return (torch.compiler.is_exporting() and isinstance(size, torch.SymInt)) or size <= limit
 
 
 class Explanation(str):

@@ -51,10 +51,15 @@ def _promoted(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [it.to(torch.promote_types(tensors[0].dtype, tensors[1].dtype)) for it in tensors]
 
 
+def _stays_an_einsum(op: ops.Einsum) -> bool:
+    """ONNX's optimizer drops the reshapes around a matrix product if the shapes happen to fit."""
+    return torch.compiler.is_exporting() and max(map(len, op.inputs)) > 2
+
+
 @implements(ops.Einsum)
 def _einsum(op: ops.Einsum, *tensors: Tensor) -> Tensor:
     """Labels are below 52."""
-    if len(tensors) == 2 and (recipe := _recipe(op.inputs, op.output)):
+    if len(tensors) == 2 and not _stays_an_einsum(op) and (recipe := _recipe(op.inputs, op.output)):
         a, b = tensors
         if recipe.n_batch or recipe.out_order or a.dtype != b.dtype or a.is_conj() or b.is_conj():
             return _matmul(op, a, b)
@@ -71,6 +76,8 @@ def _arranged(tensor: Tensor, order: Axes | None, shape: Sequence[int]) -> Tenso
 @implements(ops.MatMul)
 def _matmul(op: ops.Einsum, a: Tensor, b: Tensor) -> Tensor:
     """Every view is a node in the backward pass. On small tensors those are the cost, so use few."""
+    if _stays_an_einsum(op):
+        return _einsum(op, a, b)
     recipe = _recipe(op.inputs, op.output)
     assert recipe is not None
     a, b = _promoted([a.resolve_conj(), b.resolve_conj()])

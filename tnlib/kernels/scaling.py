@@ -25,7 +25,9 @@ def split_exponent(axes: Axes, tensor: Tensor) -> tuple[Tensor, Tensor]:
     limit = _exponent_limit(size.dtype)
     # Apple's back end has no frexp. log2(0) is -inf, and zeros keep the exponent 0.
     exponent = size.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-limit, limit)
-    return (tensor * (-exponent).exp2()).to(tensor.dtype), exponent.squeeze(axes)
+    return (tensor * (-exponent).exp2()).to(tensor.dtype), exponent.squeeze(
+        axes
+    ) if axes else exponent
 
 
 implements(ops.SplitExponent)(lambda op, tensor: split_exponent(op.axes, tensor))

@@ -12,6 +12,7 @@ from tnlib.models.convolutional import (
     ConvUPEPS,
     ConvUTree,
 )
+from tnlib.models.low_rank import LowRankConv2d, LowRankLinear
 from tnlib.models.mpo import MPO, UMPO, MPSData
 from tnlib.models.mpo_linear import MPOLinear
 from tnlib.models.mps import MPS, UMPS
@@ -36,6 +37,8 @@ __all__ = [
     "ConvUPEPS",
     "ConvUTree",
     "Convolutional",
+    "LowRankConv2d",
+    "LowRankLinear",
     "MPOLinear",
     "MPSData",
     "MPSLayer",

@@ -77,6 +77,7 @@ class Ledger:
     def __post_init__(self) -> None:
         self._sizes = {it: it.size for it in self.dimensions}
         self._holders = {it: [key for key, _ in it.ends] for it in self.dimensions}
+        self._gone: set[Dimension] = set()
         self._axes: dict[Hashable, list[Dimension]] = defaultdict(list)
         self._rest: dict[Hashable, int] = {}  # The product of each tensor's other axes.
         for dimension in self.dimensions:
@@ -106,8 +107,8 @@ class Ledger:
 
     def _saving(self, dimension: Dimension, size: int) -> int:
         now = self._sizes[dimension]
-        changed = {key: self._axes[key] for key in self._holders[dimension]} if size else {}
-        after = changed or self._without(dimension)[0]
+        same: Axes = {key: self._axes[key] for key in self._holders[dimension]}
+        after = same if size else self._without(dimension)[0]
         saving = sum([self._numel(key, self._axes[key]) for key in after])
         self._sizes[dimension] = size
         saving -= sum([self._numel(key, axes) for key, axes in after.items()])
@@ -116,7 +117,7 @@ class Ledger:
 
     def _cheapest(self, dimension: Dimension) -> tuple[float, int] | None:
         """Return the lowest price at which a dimension can shrink, and its size then."""
-        choices = dimension.choices(self._sizes[dimension]) if self._holders[dimension] else ()
+        choices = dimension.choices(self._sizes[dimension]) if dimension not in self._gone else ()
         savings = [(self._saving(dimension, size), error, size) for size, error in choices]
         return min([(error / it, size) for it, error, size in savings if it > 0], default=None)
 
@@ -131,6 +132,7 @@ class Ledger:
                 self._holders[it].append(key)
             self._axes[key] = axes or []
         if not size:
+            self._gone.update(bond for _, bond in absorbed)
             dimension.drop()
         self._sizes[dimension] = size
         self.steps.append(Step(dimension, size, self.n_parameters, absorbed))

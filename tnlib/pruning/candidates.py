@@ -3,6 +3,8 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from tnlib.checkpoint.attachments import copy_of
 from tnlib.graph import Node, TensorNetwork
 from tnlib.linalg.chains import exact
+from tnlib.models import LowRankLinear
 from tnlib.models.pruned_inputs import PrunableInputs
 from tnlib.modules import n_parameters
 from tnlib.pruning.allocation import Dimension, Ledger, Step
@@ -26,6 +29,26 @@ from tnlib.training.data import Source
 _NEGLIGIBLE = 1e-28  # A direction with this share of a bond's squared error always goes.
 
 
+@dataclass(eq=False)
+class _Rank(Dimension):
+    """The bond of a layer that has its gauge fixed while that pays."""
+
+    layer: LowRankLinear
+
+    def overhead(self, size: int) -> int:
+        return -self.layer.saved_by_gauge(size)
+
+    def choices(self, size: int) -> Iterable[tuple[int, float]]:
+        if self.overhead(size) and not self.overhead(size - 1):  # The next few ranks are larger.
+            return [(it, self.errors[it] - self.errors[size]) for it in range(1, size)]
+        return super().choices(size)
+
+
+def _with_fixed_gauge(bonds: list[Bond]) -> list[LowRankLinear]:
+    layers = (bond[0].node.network for bond in bonds)
+    return [it for it in layers if isinstance(it, LowRankLinear) and it.fixed_gauge]
+
+
 class Candidates:
     """Measures a model once, and builds the pruned model at any *level*: a number of steps.
 
@@ -39,13 +62,20 @@ class Candidates:
         self,
         model: nn.Module,
         sample: Source | None,
-        classifies: bool,
+        classifies: bool | None,
         *,
         rank: int | None = None,
         bonds_only: bool = False,
         goal: int = 0,
     ) -> None:
-        self.model, bonds = model, find_bonds(model, sample.sample(8)[0] if sample else None)
+        x = sample.sample(8)[0] if sample else None
+        self._fixed = _with_fixed_gauge(bonds := find_bonds(model, x))
+        if self._fixed:  # Only a free bond can be rotated.
+            self._fixed = _with_fixed_gauge(find_bonds(model := copy_of(model), x))
+            for layer in self._fixed:
+                layer.set_factors(*layer.factors(), fixed_gauge=False)
+            bonds = find_bonds(model, x)
+        self.model = model
         is_all = sample is not None and not bonds_only
         self._inputs, units = (find_inputs(model), find_units(model)) if is_all else ([], [])
         if not bonds and not units:
@@ -59,12 +89,17 @@ class Candidates:
             directions = Components(own) if len(own) > 2 else Directions(*own)
             errors = np.append(np.cumsum(directions.spectrum[::-1] ** 2)[::-1], 0).tolist()
             ends = [(end.node, end.node.numel()) for end in bond]
-            self._bonds[Dimension(errors, ends)] = bond, directions
+            owner = bond[0].node.network
+            rank_of = (
+                _Rank(errors, ends, owner) if owner in self._fixed else Dimension(errors, ends)
+            )  # type: ignore[arg-type]
+            self._bonds[rank_of] = bond, directions
         self.spectra = [directions.spectrum for _, directions in self._bonds.values()]
         inputs = [it for group in self._inputs for it in group.dimensions()]
         self._units = {it: group for group in units for it in group.dimensions()}
         dimensions = [*self._bonds, *inputs, *self._units]
-        ledger = Ledger(dimensions, n_parameters(model), set(self._bonds))
+        self._size = n_parameters(model) + sum(it.overhead(it.size) for it in self._bonds)
+        ledger = Ledger(dimensions, self._size, set(self._bonds))
         for bond_size, spectrum in zip(self._bonds, self.spectra, strict=True):
             n_useful = int((spectrum**2 > _NEGLIGIBLE * spectrum[0] ** 2).sum())
             if (size := max(1, min(n_useful, rank or n_useful))) < bond_size.size:
@@ -75,7 +110,7 @@ class Candidates:
 
     def n_parameters(self, level: int) -> int:
         """Return the size at a level. The model that is built may be a little smaller."""
-        return self._steps[level - 1].n_parameters if level else n_parameters(self.model)
+        return self._steps[level - 1].n_parameters if level else self._size
 
     def level_within(self, max_params: int) -> int:
         """Return the first level with at most so many parameters, or raise if there is none."""
@@ -121,6 +156,8 @@ class Candidates:
         for dimension, units in self._units.items():
             if dimension in sizes:
                 units.cut(copies, sizes[dimension])
+        for freed in (cast(LowRankLinear, copies[it]) for it in self._fixed):
+            freed.set_factors(*freed.factors())
         return model
 
     def _absorbed(self, steps: list[Step]) -> list[tuple[Node, Bond]]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from tnlib.checkpoint.attachments import copy_of
 from tnlib.devices import DeviceLike, usable
-from tnlib.pruning.probing import N_SAMPLES
+from tnlib.pruning.probing import sample_size
 from tnlib.training import leakage
+from tnlib.training.batches import output_of
 from tnlib.training.data import Source, Tensors, as_source
 from tnlib.training.distributed import World
 from tnlib.training.evaluation import Evaluation, measure
@@ -41,7 +42,7 @@ class Split(NamedTuple):
 
 
 def sample_of(source: Source) -> Tensors:
-    return Tensors(source.convert, source.sample(N_SAMPLES))
+    return Tensors(source.convert, source.sample(sample_size(source)[0]))
 
 
 def working_copy(model: nn.Module, device: DeviceLike) -> nn.Module:
@@ -124,7 +125,9 @@ def _split_of_fit(model: nn.Module, whole: Source) -> Split | None:
 def judged(model: nn.Module, data: Source, task: Task, world: World) -> Evaluation:
     """Like ``measure``, but the loss is NaN if any output is not finite, which a loss may hide."""
     finite: list[Tensor] = []
-    with model.register_forward_hook(lambda _, __, output: finite.append(output.isfinite().all())):
+    with model.register_forward_hook(
+        lambda _, __, it: finite.append(output_of(it).isfinite().all())
+    ):
         result = measure(model, data, task, world)
     return result if all(world.gathered(all(finite))) else replace(result, loss=math.nan)
 

@@ -30,7 +30,7 @@ def from_data(
     model: nn.Module,
     bonds: Sequence[Bond],
     sample: Source,
-    classifies: bool,
+    classifies: bool | None,
     watchers: Sequence[Watcher],
 ) -> Factors:
     """Measure on a sample. The watchers take what they need from the same passes.

@@ -17,9 +17,10 @@ from tnlib.modules import check_finite, check_module, n_parameters
 from tnlib.pruning import floors
 from tnlib.pruning.bonds import find_bonds, sizes_of
 from tnlib.pruning.candidates import Candidates
-from tnlib.pruning.one_shot import budget_of, kept_inputs_of
+from tnlib.pruning.one_shot import budget_of, classifies, kept_inputs_of, task_of
 from tnlib.sizes import positive
 from tnlib.training.data import Source, as_source
+from tnlib.training.distillation import taught_task
 from tnlib.training.distributed import World, current_world
 from tnlib.training.evaluation import Evaluation, History
 from tnlib.training.tasks import Loss, TaskName, infer_task
@@ -166,7 +167,13 @@ def prune_and_retrain(
     has_floor = (min_accuracy, max_drop) != (None, None)
     world, best = current_world(), floors.working_copy(model, device)
     whole = as_source(data, best, batch_size)
-    settled = infer_task(best, whole, loss, task)
+    if (
+        teacher and loss is None and task_of(best, whole, None, task) is None
+    ):  # There are no targets.
+        teacher = best if teacher is True else teacher
+        settled = taught_task(best, copy_of(teacher), whole, None, task)
+    else:
+        settled = infer_task(best, whole, loss, task)
     if min_accuracy is not None and not settled.has_accuracy:
         raise ValueError("min_accuracy needs a classification task; use max_drop")
     source, judge, doubt = floors.split_data(best, whole, validation, world, retrains=True)
@@ -175,12 +182,15 @@ def prune_and_retrain(
     if has_floor:
         floors.check_floor(before, doubt)
     batch_size = whole.batch_size_for(batch_size)  # A share of a loader's data keeps its own.
-    fit_options.update(task=settled.name, loss=loss, batch_size=batch_size, progress=progress)
+    fit_options.update(
+        task=settled.name or task, loss=loss, batch_size=batch_size, progress=progress
+    )
     fit_options["validation"] = None if doubt else judge  # Seen data would favour early epochs.
     if isinstance(teacher, bool):
         teacher = best if teacher and settled.name else None
     fit_options["teacher"] = teacher
-    cutter = _Cutter(best, floors.sample_of(source), settled.has_accuracy, bonds_only, world)
+    are_logits = classifies(best, None if settled.teacher else settled, task)
+    cutter = _Cutter(best, floors.sample_of(source), are_logits, bonds_only, world)
     at_once = None if budget is None else cutter.cut(best, budget)  # Raises if it is out of reach.
     source, check = floors.held_back(source, world) if doubt else (source, judge)
 
@@ -225,7 +235,12 @@ class _Cutter:
     """Prunes in the first process, and gives every process the result."""
 
     def __init__(
-        self, original: nn.Module, sample: Source, classifies: bool, bonds_only: bool, world: World
+        self,
+        original: nn.Module,
+        sample: Source,
+        classifies: bool | None,
+        bonds_only: bool,
+        world: World,
     ) -> None:
         measure = partial(Candidates, sample=sample, classifies=classifies, bonds_only=bonds_only)
         self._measured = lru_cache(maxsize=2)(measure)  # After a rejected round, one comes again.

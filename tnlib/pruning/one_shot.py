@@ -17,6 +17,7 @@ from tnlib.modules import check_finite, check_module, in_mode, n_parameters, unw
 from tnlib.provenance import provenance_of, update_provenance
 from tnlib.pruning import floors
 from tnlib.pruning.candidates import Candidates
+from tnlib.pruning.probing import sample_size
 from tnlib.rpn import RPNHead
 from tnlib.sizes import positive
 from tnlib.training.batches import call
@@ -24,6 +25,7 @@ from tnlib.training.data import Source, as_source
 from tnlib.training.distributed import ALONE
 from tnlib.training.evaluation import BATCH_SIZE, Evaluation
 from tnlib.training.hints import hints_of
+from tnlib.training.pretrained import n_tokens
 from tnlib.training.tasks import Loss, Task, TaskName, check_task_name, infer_task
 
 InputLayer = PrunableInputs | RPNHead
@@ -160,7 +162,7 @@ def prune(
         if task is not None:
             update_provenance(model, task=task)
         sample, judge, doubt = _data(model, data, validation, max_drop is not None)
-        settled = _task(model, judge, loss, task)
+        settled = task_of(model, judge, loss, task)
 
         def evaluate(it: nn.Module) -> Evaluation | None:
             return floors.judged(it, judge, settled, ALONE) if judge and settled else None
@@ -174,11 +176,11 @@ def prune(
             if before is None:
                 raise ValueError("max_drop needs data or validation data with targets")
             floors.check_floor(before, doubt)
-        classifies = (settled.name if settled else provenance_of(model).task) == "classification"
+        are_logits = classifies(model, settled, task)
         bonds_only = bonds_only or (budget, max_drop) == (None, None)
         goal = 0 if max_drop is not None else n_parameters(model) if budget is None else budget
         candidates = Candidates(
-            model, sample, classifies, rank=rank, bonds_only=bonds_only, goal=goal
+            model, sample, are_logits, rank=rank, bonds_only=bonds_only, goal=goal
         )
         level = candidates.first if budget is None else candidates.level_within(budget)
         if max_drop is not None:
@@ -220,7 +222,7 @@ def _data(
     return None, judge, floors.doubt_about(model, judge)
 
 
-def _task(
+def task_of(
     model: nn.Module, judge: Source | None, loss: Loss | None, task: TaskName | None
 ) -> Task | None:
     """Return the task, or None if there is nothing to measure."""
@@ -230,10 +232,18 @@ def _task(
     return infer_task(model, judge, loss, task)
 
 
+def classifies(model: nn.Module, settled: Task | None, name: TaskName | None) -> bool | None:
+    """Return whether the outputs are logits, or None if nothing has settled that."""
+    name = settled.name if settled else name or provenance_of(model).task
+    return None if name is None else name == "classification"
+
+
 def _output_error(model: nn.Module, small: nn.Module, sample: Source) -> float:
     error = size = 0.0
     with torch.no_grad(), in_mode(model, False), in_mode(small, False):
-        for x, _ in sample.batches(BATCH_SIZE):
+        for x, _ in sample.batches(
+            sample_size(sample)[1] if n_tokens(sample.sample(1)[0]) else BATCH_SIZE
+        ):
             output = exact(call(model, x))
             error = math.hypot(error, (exact(call(small, x)) - output).norm())
             size = math.hypot(size, output.norm())

@@ -73,10 +73,11 @@ def _holds(in_range: Tensor | bool) -> bool:
 def _guarded(result: Tensor, in_range: Tensor) -> Tensor:
     """Make a graph fail where it would be wrong."""
     # An assertion would take a GPU's context along, and vmap has no rule for one.
-    if is_capturing(result) or transforming():
-        return result.masked_fill(~in_range, math.nan)
-    torch._assert_async(in_range | result.isnan().any(), _OUT_OF_RANGE)
-    return result
+    if not (is_capturing(result) or transforming()):
+        torch._assert_async(in_range | result.isnan().any(), _OUT_OF_RANGE)
+        if not torch.compiler.is_exporting():  # ONNX drops assertions.
+            return result
+    return result.masked_fill(~in_range, math.nan)
 
 
 def _promoted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -11,8 +11,30 @@ Inputs = Tensor | list[Tensor] | dict[str, Tensor] | tuple[Tensor, ...]
 Batch = tuple[Inputs, Tensor | None]
 
 
-def call(model: Callable[..., Tensor], x: Inputs) -> Tensor:
-    return model(*x) if isinstance(x, tuple) else model(x)
+class Keywords(dict[str, Tensor]):
+    """Inputs that the model takes as keyword arguments."""
+
+
+def called(model: Callable[..., object], x: Inputs) -> object:
+    return (
+        model(*x) if isinstance(x, tuple) else model(**x) if isinstance(x, Keywords) else model(x)
+    )
+
+
+def output_of(result: object) -> Tensor:
+    """Return the tensor that a model has returned, or that its result holds as Hugging Face's do."""
+    if isinstance(result, Tensor):
+        return result
+    for name in ("logits", "last_hidden_state"):
+        if isinstance(found := getattr(result, name, None), Tensor):
+            return found
+    raise TypeError(
+        f"the model must return a tensor, or one as .logits, got {type(result).__name__}"
+    )
+
+
+def call(model: Callable[..., object], x: Inputs) -> Tensor:
+    return output_of(called(model, x))
 
 
 def parts(x: Inputs) -> list[Tensor]:
@@ -23,7 +45,7 @@ def like(x: Inputs, tensors: list[Tensor]) -> Inputs:
     """Invert ``parts``: return the tensors, held as ``x`` holds its own."""
     if isinstance(x, Tensor):
         return tensors[0]
-    return dict(zip(x, tensors, strict=True)) if isinstance(x, dict) else type(x)(tensors)
+    return type(x)(zip(x, tensors, strict=True)) if isinstance(x, dict) else type(x)(tensors)
 
 
 def length(x: Inputs) -> int:

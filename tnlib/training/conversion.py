@@ -8,6 +8,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from tnlib.embeddings import Basis
 from tnlib.models import BornMachine
 from tnlib.modules import device_of, dtype_of, layers_of, unwrapped
 from tnlib.provenance import Reading, provenance_of
-from tnlib.training.batches import Batch, length, like, parts
+from tnlib.training.batches import Batch, Keywords, length, like, parts
 from tnlib.training.hints import hints_of
+from tnlib.training.pretrained import Conventions
 
 _TAKE_CODES = (Basis, BornMachine, nn.Embedding, nn.EmbeddingBag)
 _BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most counts stay below.
@@ -34,7 +36,8 @@ class Converter:
         doubtful: The positions of uint8 inputs that nothing has yet shown to be pixels.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, makes_labels: bool = True) -> None:
+        self.conventions = Conventions(model, makes_labels)
         layers = layers_of(model) or [model]
         self.dtype, self.device = dtype_of(model), device_of(model)
         self.embedding = hints_of(layers[0]).embedding
@@ -49,22 +52,25 @@ class Converter:
 
     def __call__(self, data: object, is_collated: bool = False) -> Batch:
         """Convert ``(x, y)`` or ``x``. In a collated batch, a list is most likely several inputs."""
-        x, y = self._pair(data)
+        x, y = self.conventions.by_name(data) or self._pair(data)
         y = None if y is None else self._targets(_as_tensor(y, "y"))
         if isinstance(x, Mapping):
-            x = {name: _as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
+            named = {name: _as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
+            x = Keywords(named) if isinstance(x, Keywords) else named
         elif self.n_arguments > 1 and isinstance(x, list | tuple):
             x = tuple(_as_tensor(part, "x") for part in x)
         elif _are_several(x, y, is_collated):
             x = [_as_tensor(part, "x") for part in x]
         else:
             x = _as_tensor(x, "x")
-        x = like(x, [self._inputs(part, position) for position, part in enumerate(parts(x))])
+        are_codes = [_names_codes(it) for it in x] if isinstance(x, Keywords) else repeat(False)
+        given = enumerate(zip(parts(x), are_codes, strict=False))
+        x = like(x, [self._inputs(part, position, is_code) for position, (part, is_code) in given])
         if len(lengths := {len(part) for part in parts(x)}) != 1:
             raise ValueError(f"the inputs must have one number of samples, got {sorted(lengths)}")
         if y is not None and len(y) != length(x):
             raise ValueError(f"x has {length(x)} samples, but y has {len(y)}")
-        return x, y
+        return x, self.conventions.targets(x, y)
 
     def _pair(self, data: object) -> tuple[Any, Any]:
         if not isinstance(data, list | tuple):
@@ -83,9 +89,11 @@ class Converter:
         _check_finite(y, "y")
         return y
 
-    def _inputs(self, x: Tensor, position: int) -> Tensor:
+    def _inputs(self, x: Tensor, position: int, is_code: bool) -> Tensor:
         if x.is_floating_point() or x.is_complex():
             x = x.to(self.dtype.to_complex() if x.is_complex() else self.dtype)
+        elif is_code:
+            return x.long()
         elif self.n_categories:
             return self._codes(x)
         else:
@@ -139,6 +147,10 @@ class Converter:
             raise ValueError(
                 f"x is uint8, which means pixels from 0 to 255, but it stays below {_BRIGHT}; {_FIXES}"
             )
+
+
+def _names_codes(keyword: str) -> bool:
+    return keyword.endswith(("_ids", "_mask", "labels"))
 
 
 def _n_categories(layers: list[nn.Module]) -> float:

@@ -1,7 +1,7 @@
 """Yields batches from tensors, data sets and loaders."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -216,13 +216,22 @@ class Stream(Loader):
             yield joined(held)
 
 
-DataLike = Sequence[object] | ArrayLike | Dataset | DataLoader | Source  # (x, y), or x alone.
+DataLike = (
+    Sequence[object] | Mapping[str, object] | ArrayLike | Dataset | DataLoader | Source
+)  # (x, y), or x alone.
 
 
-def as_source(data: object, model: nn.Module, batch_size: int | None = None) -> Source:
-    """Wrap data for a model. Only a stream needs its ``batch_size`` now."""
+def as_source(
+    data: object, model: nn.Module, batch_size: int | None = None, *, makes_labels: bool = True
+) -> Source:
+    """Wrap data for a model. Only a stream needs its ``batch_size`` now.
+
+    With ``makes_labels``, a causal language model's tokens are its labels, unless there are others.
+    """
     check_module(model)
-    return data if isinstance(data, Source) else _wrapped(data, Converter(model), batch_size)
+    if isinstance(data, Source):
+        return data
+    return _wrapped(data, Converter(model, makes_labels), batch_size)
 
 
 def _wrapped(data: object, convert: Converter, batch_size: int | None) -> Source:
@@ -234,7 +243,9 @@ def _wrapped(data: object, convert: Converter, batch_size: int | None) -> Source
         source = Loader(convert, data)
     elif isinstance(data, Dataset):
         source = Items(convert, data, torch_data.default_collate)
-    elif isinstance(data, list | tuple) or hasattr(data, "__array__"):
+    elif isinstance(data, list) and data and all(isinstance(it, Mapping) for it in data):
+        source = Loader(convert, DataLoader(data, None, collate_fn=lambda batch: batch))  # type: ignore[arg-type]
+    elif isinstance(data, list | tuple | Mapping) or hasattr(data, "__array__"):
         source = Tensors(convert, convert(data))
     else:
         hint = "; pass its .train or .test" if hasattr(data, "train") else ""

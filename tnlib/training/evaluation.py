@@ -19,6 +19,7 @@ from tnlib.sizes import positive
 from tnlib.training.batches import Batch, Inputs, call, joined, length, moved, parts, row_shapes
 from tnlib.training.data import DataLike, Source, as_source
 from tnlib.training.distributed import ALONE, Share, World, shares
+from tnlib.training.pretrained import n_tokens
 from tnlib.training.tasks import Loss, Task, TaskName, infer_task
 
 BATCH_SIZE = 1024
@@ -107,14 +108,15 @@ class Tally:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.batches: list[tuple[Tensor, Tensor, int, float]] = []
-        self.n_ignored: Tensor | int = 0
+        self.batches: list[tuple[Tensor, Tensor, int, float | Tensor]] = []
+        self.n_judged: Tensor | int = 0
 
     def add(self, loss: Tensor, right: Tensor, y: Tensor | None, count: int, weight: float) -> None:
         """Take the figures of ``count`` samples, whose mean loss has this weight in the whole."""
         if count:
-            self.batches.append((loss, right, count, weight))
-            self.n_ignored += self.task.n_ignored(y)
+            judged = self.task.n_judged(y, count)
+            self.batches.append((loss, right, count, judged if self.task.positions else weight))
+            self.n_judged += judged
 
     def result(self, world: World = ALONE) -> Evaluation:
         own: list[float] = [0] * 5
@@ -122,9 +124,9 @@ class Tally:
             losses, corrects, counts, weights = zip(*self.batches, strict=True)
             terms = torch.stack(losses).cpu().flatten() * torch.tensor(weights, dtype=torch.float64)
             sums = terms.sum(), sum(weights), torch.stack(corrects).sum(), sum(counts)
-            own = [*map(float, sums), float(self.n_ignored)]
-        loss, weight, correct, count, ignored = map(sum, zip(*world.gathered(own), strict=True))
-        accuracy = correct / max(1, count - ignored) if self.task.has_accuracy else None
+            own = [*map(float, sums), float(self.n_judged)]
+        loss, weight, correct, count, judged = map(sum, zip(*world.gathered(own), strict=True))
+        accuracy = correct / max(1, judged) if self.task.has_accuracy else None
         return Evaluation(loss / weight if weight else math.nan, accuracy, int(count))
 
 
@@ -146,9 +148,10 @@ def measure(
         held.clear()
 
     with torch.no_grad(), in_mode(model, False):
-        own = shares(source, world, batch_size, task.check)
+        own = shares(source, world, task.within_memory(batch_size), task.check)
         for output, y, count in _outputs(model, (taught(it, task) for it in own), world):
-            if task.custom is None or output.shape[:1] != (count,):  # A model may return its loss.
+            is_a_mean = task.custom is None or task.teacher is not None
+            if is_a_mean or output.shape[:1] != (count,):  # A model may return its loss.
                 tally.add(task.loss(output, y), task.n_correct(output, y), y, count, count)
                 continue
             if size > _MOST_OUTPUTS:
@@ -247,7 +250,7 @@ def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:
     """Return a sentence on what probably made the outputs at this step non-finite or zero."""
     if not has_finite_weights(model):
         return "Some of the model's weights are NaN or infinite."
-    largest = max(float(part.abs().max()) for part in parts(x))
+    largest = 0 if n_tokens(x) else max(float(part.abs().max()) for part in parts(x))
     if largest > 20:
         return f"The inputs reach {largest:.3g}; scale them to [0, 1]."
     if step >= _STARTUP_STEPS:

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from tnlib.training.hints import hints_of
+from tnlib.training.pretrained import is_pretrained
 
 OptimizerLike = Optimizer | Callable[..., Optimizer]
 SchedulerLike = Literal["one-cycle", "constant"] | LRScheduler | Callable[[Optimizer], LRScheduler]
-_DEFAULT_LR = 3e-3
+_DEFAULT_LR, _PRETRAINED_LR = 3e-3, 2e-4
 _DEFAULT_BATCH_SIZE = 128
 _FEWEST_STEPS_PER_EPOCH = 50
 _WARM_UP = 0.1
@@ -33,6 +34,7 @@ def _groups(model: nn.Module, lr: float | None) -> list[dict[str, Any]]:
     for module in model.modules():
         hints = hints_of(module)
         rate, decay = hints.suggested_lr, hints.suggested_weight_decay
+        rate = _PRETRAINED_LR if rate is None and is_pretrained(module) else rate
         if rate is not None:
             rates = dict.fromkeys(module.parameters(), rate) | rates
         if rate is not None or decay is not None:

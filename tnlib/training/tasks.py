@@ -18,8 +18,10 @@ from tnlib.training.batches import Inputs, call
 from tnlib.training.data import Source, Tensors
 from tnlib.training.distributed import ALONE, World
 from tnlib.training.hints import hints_of
+from tnlib.training.pretrained import IGNORED
 
 Loss = Callable[..., Tensor]
+_MOST_OUTPUTS = 2**26
 _OF_LABELS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
 _OF_BITS = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
 _OF_PROBABILITIES = (nn.BCELoss, functional.binary_cross_entropy)
@@ -39,6 +41,8 @@ class Task:
         custom: The loss, if the user or the model gave one.
         converts: Whether targets of the outputs' size get their shape, and become floats.
         are_logits: Whether a classifier's single output is a logit, and not a probability.
+        positions: For a label at each position of a sequence, its length in a first batch. ``shape``
+            is then that of one position's outputs.
         teacher: Gives the targets of some inputs, if the data has none.
     """
 
@@ -47,6 +51,7 @@ class Task:
     custom: Loss | None = None
     converts: bool = True
     are_logits: bool = True
+    positions: int = 0
     teacher: Callable[[Inputs], Tensor] | None = None
 
     @property
@@ -59,11 +64,11 @@ class Task:
 
     def _are_labels(self, y: Tensor) -> bool:
         """Return whether each sample has the number of a class, and not a value for each output."""
-        return self.has_accuracy and self.width > 1 and y.numel() == len(y)
+        return self.has_accuracy and self.width > 1 and (y.numel() == len(y) or self.positions > 0)
 
     def _labelled(self, y: Tensor | None) -> Tensor | None:
         """Return which labels count, if the loss is one that can leave some out."""
-        ignored = getattr(self.custom, "ignore_index", None)
+        ignored = IGNORED if self.positions else getattr(self.custom, "ignore_index", None)
         return None if ignored is None or y is None or not self._are_labels(y) else y != ignored
 
     def check(self, y: Tensor | None) -> None:
@@ -76,7 +81,7 @@ class Task:
 
     def problem_with_classes(self, y: Tensor) -> ValueError | None:
         """Return the error that a classifier's targets deserve, if any."""
-        width = self.width
+        width, y = self.width, y.flatten() if self.positions else y
         if y.is_complex() or y.numel() not in (len(y), len(y) * width):
             return ShapeError(
                 f"to classify with {width} outputs, each sample needs a label or a one-hot row, "
@@ -113,6 +118,10 @@ class Task:
 
     def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
         """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
+        if self.positions:  # A batch may have no label at all.
+            logits = output.flatten(0, 1).to(widened(output.dtype))
+            total = functional.cross_entropy(logits, y.flatten(), reduction="sum")
+            return total / (y != IGNORED).sum().clamp(min=1)
         y = None if y is None else self._targets(output, y)
         if self.custom is not None:
             if y is not None and y.is_floating_point():
@@ -142,6 +151,8 @@ class Task:
         output = output.detach().real
         if not self.has_accuracy:
             return output.new_zeros((), dtype=torch.int64)
+        if self.positions:
+            return (output.argmax(2) == y).sum()
         if self.width == 1:
             guesses = output.reshape(len(y)) > (0 if self.are_logits else 0.5)
             return (guesses == y.reshape(len(y))).sum()
@@ -150,10 +161,14 @@ class Task:
         correct, labelled = output.argmax(1) == y.reshape(len(y)), self._labelled(y)
         return (correct if labelled is None else correct & labelled.reshape(len(y))).sum()
 
-    def n_ignored(self, y: Tensor | None) -> Tensor | int:
-        """Return how many samples have the label that the loss ignores."""
+    def n_judged(self, y: Tensor | None, count: int) -> Tensor | int:
+        """Return how many answers count in a batch of so many samples: those with a label."""
         labelled = self._labelled(y)
-        return 0 if labelled is None else (~labelled).sum()
+        return count if labelled is None else labelled.sum()
+
+    def within_memory(self, batch_size: int) -> int:
+        """Return a batch size at which the outputs, such as a language model's, are not too many."""
+        return min(batch_size, max(1, _MOST_OUTPUTS // max(1, self.width * (self.positions or 1))))
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -192,6 +207,8 @@ def infer_task(
     suggested = hints_of(unwrapped(model)).suggested_loss
     if loss is None and name is None and suggested is not None:
         task = replace(task, custom=suggested, converts=False)
+    elif loss is None and name != "regression" and _are_per_position(output, y):
+        task, name = replace(task, shape=task.shape[1:], positions=task.shape[0]), "classification"
     elif y is None:
         name = name if loss else "regression"  # Which needs targets.
     elif name is None and loss:
@@ -211,6 +228,11 @@ def infer_task(
     return task
 
 
+def _are_per_position(output: Tensor, y: Tensor | None) -> bool:
+    are_labels = y is not None and y.dtype == torch.int64 and y.shape == output.shape[:2]
+    return are_labels and output.ndim == 3 and output.shape[2] > 1
+
+
 def ends_in_sigmoid(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.Sigmoid) for layer in layers_of(model)[-1:])
 
@@ -222,10 +244,7 @@ def _is_among(loss: Loss | None, losses: tuple[object, ...]) -> bool:
 def first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
     x, y = source.sample(2)
     with torch.no_grad(), in_mode(model, False):
-        output = call(model, x)
-    if not isinstance(output, Tensor):
-        raise TypeError(f"the model must return a tensor, got {type(output).__name__}")
-    return output, y
+        return call(model, x), y
 
 
 def _check(task: Task, output: Tensor, y: Tensor | None, whole: Source | None) -> None:

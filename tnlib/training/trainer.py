@@ -61,7 +61,7 @@ def fit(
     gradients clipped to norm 1. Under ``torchrun``, each batch is shared among the processes.
 
     Args:
-        model: Any module that returns a tensor.
+        model: Any module that returns a tensor, or a result with ``.logits``.
         data: ``(x, y)`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``. ``x`` may be a
             list or dict of inputs. They are converted to the model's dtype, and uint8 pixels are
             divided by 255, unless the model takes category codes.
@@ -108,16 +108,16 @@ def fit(
     saved = world.from_main(lambda: resuming.read(checkpoint, resume))
     if device is not None:
         model.to(usable(device))
-    whole = as_source(data, model, batch_size)
+    whole = as_source(data, model, batch_size, makes_labels=teacher is None)
     batch_size = whole.batch_size_for(batch_size)
     source, held_out = hold_out(whole, validation, batch_size)
-    if batch_size is None:
-        batch_size = optimization.default_batch_size(model, source.n_samples)
     if teacher is not None and whole.sample(1)[1] is None:
         settled, second = taught_task(model, teacher, whole, loss, task), None
     else:
         settled = infer_task(model, whole, loss, task, held_out, world)
         second = None if teacher is None else teacher_for(model, teacher, whole, settled)
+    if batch_size is None:
+        batch_size = settled.within_memory(optimization.default_batch_size(model, source.n_samples))
     optimizer = optimization.make_optimizer(model, optimizer, lr)
     n_steps = max(world.gathered(source.n_batches(positive("batch_size", batch_size))))
     schedule = Schedule(scheduler, optimizer, epochs * n_steps)

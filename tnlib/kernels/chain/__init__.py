@@ -58,7 +58,7 @@ def chain_product(
     backend = backend_for(layout, tensors)
     if op.epilogue and backend == "numba":
         return bridge.run(_WithEpilogue(op, reports), tensors)
-    tensors[0] = tensors[0].view(math.prod(batch), layout.n_columns)
+    tensors[0] = tensors[0].reshape(math.prod(batch), layout.n_columns)
     if backend == "torch":
         ends, exponents, *passed = portable.products(reports, layout, *tensors)
     else:
@@ -84,7 +84,7 @@ def _by_segment(
             top = own.masked_fill(dead, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
             # A factor that would underflow stays just above zero, where the report notices it.
             least = math.log2(torch.finfo(end.dtype).tiny)
-            factors = (own - top).clamp(least, 120).exp2()
+            factors = (own - top).clamp(least, 120.0).exp2()
             end, own = (rows * factors.unsqueeze(2)).to(end.dtype).flatten(1), top
             scales = measure([factors.masked_fill(dead, 1) / 2])
             reports.append(judge(end.dtype, measure([end]), measure([rows]), scales))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler import cost
+from tnlib.compiler.ir import BATCH
 from tnlib.compiler.layouts import NO_FEATURE, ChainLayout
 from tnlib.kernels.magnitudes import Report, judge, measure, merged, normalized
 from tnlib.kernels.modes import cacheable
@@ -126,7 +127,8 @@ def products(
         reports.append(judge(dtype, measure([features]), *factors))
 
     limit = cost.TREE_LIMIT_ON_CPU if x.is_cpu else cost.TREE_LIMIT
-    use_tree = layout.n_rows > len(layout.segments) or batch * cores.shape[-1] ** 2 <= limit
+    usual = BATCH if torch.compiler.is_exporting() else batch  # An export serves any batch.
+    use_tree = layout.n_rows > len(layout.segments) or usual * cores.shape[-1] ** 2 <= limit
     product, exponent = (_tree if use_tree else _loop)(reports, cores, features)
     segments = list(enumerate(layout.segments))
     ends = [product[a, :, : segment.rows, : segment.width].flatten(1) for a, segment in segments]

@@ -38,8 +38,8 @@ def measure(tensors: Sequence[Tensor], ignored: Tensor | None = None) -> Magnitu
 def _portable(tensor: Tensor, ignored: Tensor | None) -> Magnitudes:
     sizes = tensor.detach().abs()
     sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
-    least = (sizes if ignored is None else sizes.masked_fill(ignored, math.inf)).amin()
-    return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).amin(), sizes.amax())
+    least = (sizes if ignored is None else sizes.masked_fill(ignored, math.inf)).min()
+    return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).min(), sizes.max())
 
 
 def _bound(choose: Callable[..., float], numbers: Sequence[Number]) -> Number:
@@ -48,7 +48,7 @@ def _bound(choose: Callable[..., float], numbers: Sequence[Number]) -> Number:
         return choose(numbers)
     tensors = torch.stack([number for number in numbers if isinstance(number, Tensor)])
     floats = choose([it for it in numbers if not isinstance(it, Tensor)], default=None)
-    found = tensors.amin() if choose is min else tensors.amax()
+    found = tensors.min() if choose is min else tensors.max()
     return found if floats is None else found.clamp(**{"max" if choose is min else "min": floats})
 
 
