@@ -115,11 +115,10 @@ def language_model(name, root, shares):
     for share in shares:
         started = time.perf_counter()
         small = tn.tensorize(model, train, max_params=size_at(model, share), **QUIET)
-        seconds, peak = (
-            time.perf_counter() - started,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        )
-        rows.append((perplexity(small), f"{seconds:.0f} s, {peak * 1024e-9:.1f} GB"))
+        cost = f"{time.perf_counter() - started:.0f} s"
+        if not rows:  # Later peaks include the evaluations.
+            cost += f", {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9:.1f} GB"
+        rows.append((perplexity(small), cost))
         del small
     yield "100%", megabytes(model, 1), perplexity(model), "", ""
     baseline = whitened_svd(model, train)

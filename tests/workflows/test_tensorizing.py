@@ -118,6 +118,15 @@ def test_layers_that_run_often_or_never_are_handled():
     assert_near(small(x), model(x), 0.02)
 
 
+def test_torchs_own_transformer_layer_is_measured():
+    model = nn.TransformerEncoderLayer(16, 2, 64, batch_first=True).eval()
+    x = torch.randn(200, 5, 2) @ torch.randn(2, 16)
+    with torch.no_grad():
+        results = [tn.tensorize(model, data, rank=3, **QUIET)(x) for data in (x, None)]
+        with_data, without = [(it - model(x)).norm() for it in results]
+    assert with_data < without / 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -117,13 +117,13 @@ def intercepted(
     layers: Sequence[Dense], forward: Callable[[Dense, Tensor], Tensor]
 ) -> Iterator[None]:
     """Meanwhile, let ``forward(layer, x)`` compute these layers. Their hooks run around it."""
-    for layer in layers:
-        vars(layer.module)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         for layer in layers:
-            del layer.module.forward
+            vars(layer.module)["forward"] = partial(forward, layer)
+            stack.callback(delattr, layer.module, "forward")
+            # Torch's own transformer layers skip their submodules unless those have hooks.
+            stack.enter_context(layer.module.register_forward_pre_hook(lambda *_: None))
+        yield
 
 
 def dense_output(layer: Dense, x: Tensor) -> Tensor:

@@ -142,8 +142,9 @@ def measure(
     with intercepted(layers, watched):
         for number, x in enumerate(tqdm(batches, "measuring", unit="batch", disable=not progress)):
             output, probe = probed(model, x, classifies, generator)
-            if not output.requires_grad:
-                break
+            if not (calls and output.requires_grad):
+                calls.clear()
+                continue
             grads = torch.autograd.grad(
                 output, [y for *_, y in calls], probe, materialize_grads=True
             )
