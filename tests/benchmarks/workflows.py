@@ -81,18 +81,13 @@ def _growth():
 def _jobs(folder):
     model, data, machine = _layer(), _data(6400), tn.models.BornMachine(784, 2, 16)
     tn.fit(model, data, epochs=1, **QUIET)
-    dense = tn.baselines.mlp()
     path = f"{folder}/model"
     known, short = torch.arange(784) < 392, (data[0][:2000, :100], data[1][:2000])
     jobs = {
-        "prune with data, 236,220 parameters": lambda: tn.prune(model, data, keep=0.5),
         "prune without data": lambda: tn.prune(model, keep=0.5),
         "save": lambda: tn.save(model, path),
         "load": lambda: tn.load(path),
         "evaluate 6,400 samples": lambda: tn.evaluate(model, data),
-        "tensorize a 784-256-10 MLP, with data": lambda: tn.tensorize(
-            dense, data, keep=1 / 3, **QUIET
-        ),
         "a sweep, 100 sites, bond 16, 2,000 samples": lambda: tn.fit_sweeps(
             _layer(100), short, sweeps=1, **QUIET
         ),
