@@ -14,7 +14,8 @@ from tnlib.training.pretrained import is_pretrained
 
 OptimizerLike = Optimizer | Callable[..., Optimizer]
 SchedulerLike = Literal["one-cycle", "constant"] | LRScheduler | Callable[[Optimizer], LRScheduler]
-_DEFAULT_LR, _PRETRAINED_LR = 3e-3, 2e-4
+_DEFAULT_LR = 3e-3
+_PRETRAINED_LR = 2e-5  # Ten times as much already ruins a compressed BERT.
 _DEFAULT_BATCH_SIZE = 128
 _FEWEST_STEPS_PER_EPOCH = 50
 _WARM_UP = 0.1
