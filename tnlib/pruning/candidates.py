@@ -92,7 +92,7 @@ class Candidates:
             owner = bond[0].node.network
             rank_of = (
                 _Rank(errors, ends, owner) if owner in self._fixed else Dimension(errors, ends)
-            )  # type: ignore[arg-type]
+            )
             self._bonds[rank_of] = bond, directions
         self.spectra = [directions.spectrum for _, directions in self._bonds.values()]
         inputs = [it for group in self._inputs for it in group.dimensions()]
@@ -123,16 +123,18 @@ class Candidates:
             )
         return levels[place]
 
+    def _gone(self, level: int) -> set[Dimension]:
+        """Return the bonds that have gone with their sites."""
+        return {bond for step in self._steps[:level] for _, bond in step.absorbed}
+
     def _sizes(self, level: int) -> dict[Dimension, int]:
         """Return the sizes that change. A bond that goes with a site is not truncated first."""
-        steps = self._steps[:level]
-        gone = {bond for step in steps for _, bond in step.absorbed}
+        steps, gone = self._steps[:level], self._gone(level)
         return {step.dimension: step.size for step in steps if step.dimension not in gone}
 
     def ranks(self, level: int) -> list[int]:
         """Return the size of each bond that is left."""
-        gone = {bond for step in self._steps[:level] for _, bond in step.absorbed}
-        sizes = self._sizes(level)
+        sizes, gone = self._sizes(level), self._gone(level)
         return [sizes.get(it, it.size) for it in self._bonds if it not in gone]
 
     def discarded(self, level: int) -> float:

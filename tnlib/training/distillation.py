@@ -22,7 +22,7 @@ from tnlib.training.tasks import (
     widened,
 )
 
-_SHARE = 0.5  # Of the teacher in the loss, where there are targets too.
+TEACHER_SHARE = 0.5  # Of the teacher in the loss, where there are targets too.
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,10 @@ class Teacher:
 
     Attributes:
         task: What the outputs mean.
-        share: The weight of ``loss`` in the whole. The task's own loss has the rest.
     """
 
     model: nn.Module
     task: Task
-    share: float = 1.0
 
     def outputs(self, x: Inputs) -> Tensor:
         """Return the teacher's outputs, which are minus infinity for padding."""
@@ -63,11 +61,11 @@ class Teacher:
 
 
 def teacher_for(model: nn.Module, teacher: nn.Module, source: Source, task: Task) -> Teacher:
-    """Check a teacher against a model and its data, and give it its share beside the targets."""
+    """Check a teacher against a model and its data."""
     check_module(teacher)
     if teacher is model:
         raise ValueError("a model cannot be its own teacher; pass a copy that stays as it is")
-    found = Teacher(teacher, task, _SHARE)
+    found = Teacher(teacher, task)
     x = source.sample(2)[0]
     outputs = found.outputs(x), Teacher(model, task).outputs(x)
     shapes = [tuple(it.shape[1:]) for it in outputs]

@@ -12,7 +12,7 @@ from tnlib.errors import TrainingError
 from tnlib.modules import device_of
 from tnlib.training.batches import Inputs, call
 from tnlib.training.cuda_graph import Captured, can_capture
-from tnlib.training.distillation import Teacher
+from tnlib.training.distillation import TEACHER_SHARE, Teacher
 from tnlib.training.distributed import Share, World, shared_statistics, whole_batch
 from tnlib.training.evaluation import likely_cause
 from tnlib.training.tasks import Task
@@ -66,7 +66,7 @@ class Stepper:
         output, loss, term = self._loss(share)
         if (teacher := self.teacher) is not None:
             lesson = teacher.loss(output, teacher.outputs(share.x)) * share.weight
-            term = (1 - teacher.share) * term + teacher.share * lesson
+            term = (1 - TEACHER_SHARE) * term + TEACHER_SHARE * lesson
         torch.clear_autocast_cache()
         term.backward()
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]

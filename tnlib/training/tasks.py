@@ -201,7 +201,7 @@ def infer_task(
     others as they come.
     """
     check_task_name(name)
-    output, y = first_outputs(model, source)
+    output, y = _first_outputs(model, source)
     are_logits = not (ends_in_sigmoid(model) or _is_among(loss, _OF_PROBABILITIES))
     task = Task(name, tuple(output.shape[1:]), loss, are_logits=are_logits)
     suggested = hints_of(unwrapped(model)).suggested_loss
@@ -224,7 +224,7 @@ def infer_task(
     if loss and y is not None and y.numel() == output.numel():
         task = replace(task, converts=not _needs_targets_as_given(loss, output, y))
     if held_out is not None:
-        _check(task, *first_outputs(model, held_out), held_out)
+        _check(task, *_first_outputs(model, held_out), held_out)
     return task
 
 
@@ -241,7 +241,7 @@ def _is_among(loss: Loss | None, losses: tuple[object, ...]) -> bool:
     return any(loss is it or type(loss) is it for it in losses)
 
 
-def first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
+def _first_outputs(model: nn.Module, source: Source) -> tuple[Tensor, Tensor | None]:
     x, y = source.sample(2)
     with torch.no_grad(), in_mode(model, False):
         return call(model, x), y
