@@ -82,6 +82,17 @@ def test_all_forms_of_a_batch_mean_the_same(build):
         assert (found.loss, found.accuracy) == pytest.approx((expected.loss, expected.accuracy))
 
 
+def test_ids_and_masks_reach_a_model_that_takes_them_as_any_keyword():
+    class Wrapper(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids, attention_mask=None, **options):
+            return super().forward(input_ids, attention_mask=attention_mask, **options)
+
+    model, batch = Wrapper(gpt2().config).eval(), batch_for(gpt2)
+    batch["position_ids"] = torch.randint(16, batch["input_ids"].shape)
+    found = tn.evaluate(model, {**batch, "idx": torch.arange(24)}).loss
+    assert found == pytest.approx(model(**batch).loss.item(), rel=1e-6)
+
+
 def test_ambiguous_batches_are_refused():
     ids, mask, _ = batch_for(gpt2).values()
     with pytest.raises(ValueError, match="padding mask from labels"):

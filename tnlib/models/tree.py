@@ -154,9 +154,8 @@ class Tree(PrunableInputs):
         return self._shapes[0][:-1] * self.sites_per_layer[0]
 
     def prunable_inputs(self) -> list[Axis]:
-        n_own = sum(map(len, self.layers)) + len(
-            self.input_maps
-        )  # A subclass may have added nodes.
+        # A subclass may have added nodes.
+        n_own = sum(map(len, self.layers)) + len(self.input_maps)
         return super().prunable_inputs() if len(self.leaf_nodes) == n_own else []
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:

@@ -25,9 +25,8 @@ from tnlib.pruning.bonds import Bond, End
 from tnlib.pruning.importance import root
 from tnlib.pruning.probing import Rows, Tap
 
-_MEAN_WEIGHT = (
-    1e4  # Makes the mean the first direction, so that errors do not add up along a chain.
-)
+# Makes the mean the first direction, so that errors do not add up along a chain.
+_MEAN_WEIGHT = 1e4
 _CHUNK = 2**18  # Elements at a time.
 # The errors of neighbouring inputs add up to more than their sum, and those of neighbouring bonds to
 # less. These weights, of a dropped input and of a dropped direction, make up for that.

@@ -17,7 +17,7 @@ from tnlib.modules import check_finite, check_module, n_parameters
 from tnlib.pruning import floors
 from tnlib.pruning.bonds import find_bonds, sizes_of
 from tnlib.pruning.candidates import Candidates
-from tnlib.pruning.one_shot import budget_of, classifies, kept_inputs_of, task_of
+from tnlib.pruning.one_shot import budget_of, classifies, kept_inputs_of, suggests_loss
 from tnlib.sizes import positive
 from tnlib.training.data import Source, as_source
 from tnlib.training.distillation import taught_task
@@ -167,9 +167,7 @@ def prune_and_retrain(
     has_floor = (min_accuracy, max_drop) != (None, None)
     world, best = current_world(), floors.working_copy(model, device)
     whole = as_source(data, best, batch_size)
-    if (
-        teacher and loss is None and task_of(best, whole, None, task) is None
-    ):  # There are no targets.
+    if teacher and loss is None and whole.sample(1)[1] is None and not suggests_loss(best):
         teacher = best if teacher is True else teacher
         settled = taught_task(best, copy_of(teacher), whole, None, task)
     else:

@@ -222,12 +222,15 @@ def _data(
     return None, judge, floors.doubt_about(model, judge)
 
 
+def suggests_loss(model: nn.Module) -> bool:
+    return hints_of(unwrapped(model)).suggested_loss is not None
+
+
 def task_of(
     model: nn.Module, judge: Source | None, loss: Loss | None, task: TaskName | None
 ) -> Task | None:
     """Return the task, or None if there is nothing to measure."""
-    has_loss = loss is not None or hints_of(unwrapped(model)).suggested_loss is not None
-    if judge is None or (judge.sample(1)[1] is None and not has_loss):
+    if judge is None or (judge.sample(1)[1] is None and loss is None and not suggests_loss(model)):
         return None
     return infer_task(model, judge, loss, task)
 

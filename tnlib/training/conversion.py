@@ -21,7 +21,7 @@ from tnlib.modules import device_of, dtype_of, layers_of, unwrapped
 from tnlib.provenance import Reading, provenance_of
 from tnlib.training.batches import Batch, Keywords, length, like, parts
 from tnlib.training.hints import hints_of
-from tnlib.training.pretrained import Conventions
+from tnlib.training.pretrained import Conventions, names_codes
 
 _TAKE_CODES = (Basis, BornMachine, nn.Embedding, nn.EmbeddingBag)
 _BRIGHT = 64  # Pictures have a pixel at least this bright. Masks and most counts stay below.
@@ -63,7 +63,7 @@ class Converter:
             x = [_as_tensor(part, "x") for part in x]
         else:
             x = _as_tensor(x, "x")
-        are_codes = [_names_codes(it) for it in x] if isinstance(x, Keywords) else repeat(False)
+        are_codes = [names_codes(it) for it in x] if isinstance(x, Keywords) else repeat(False)
         given = enumerate(zip(parts(x), are_codes, strict=False))
         x = like(x, [self._inputs(part, position, is_code) for position, (part, is_code) in given])
         if len(lengths := {len(part) for part in parts(x)}) != 1:
@@ -147,10 +147,6 @@ class Converter:
             raise ValueError(
                 f"x is uint8, which means pixels from 0 to 255, but it stays below {_BRIGHT}; {_FIXES}"
             )
-
-
-def _names_codes(keyword: str) -> bool:
-    return keyword.endswith(("_ids", "_mask", "labels"))
 
 
 def _n_categories(layers: list[nn.Module]) -> float:

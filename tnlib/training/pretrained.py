@@ -25,6 +25,10 @@ def without_caches(model: nn.Module) -> None:
             config.use_cache = False
 
 
+def names_codes(keyword: str) -> bool:
+    return keyword.endswith(("_ids", "_mask", "labels"))
+
+
 def n_tokens(x: Inputs) -> int:
     """Return the length of the sequences, or 0 if these inputs are no tokens."""
     return x[_IDS].shape[-1] if isinstance(x, Keywords) and _IDS in x else 0
@@ -73,10 +77,12 @@ class Conventions:
         y = parts[1] if len(parts) == 2 else None if key is None else x.pop(key)
         if len(self.names) > 1 and (self.takes_any or x.keys() <= set(self.names)):
             # A data set's other columns, such as the text itself, are not for the model.
-            x = Keywords({key: it for key, it in x.items() if key in self.names})
-            return Keywords(
-                x, labels=torch.as_tensor(y)
-            ) if self.decodes and y is not None else x, y
+            x = Keywords(
+                {key: it for key, it in x.items() if key in self.names or names_codes(key)}
+            )
+            if self.decodes and y is not None:
+                x["labels"] = torch.as_tensor(y)
+            return x, y
         return (*x.values(), y) if len(x) == 1 and self.takes_a_tensor else None  # type: ignore[return-value]
 
     def targets(self, x: Inputs, y: Tensor | None) -> Tensor | None:

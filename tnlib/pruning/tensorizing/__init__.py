@@ -125,7 +125,7 @@ def _options(
     rank: int | None,
     n_cores: int | None,
 ) -> list[Option]:
-    metric = metric_of(layer, measured)
+    metric = metric_of(layer, measured, moments.RIDGE_TO_COMPARE)
     found = [] if structure == "mpo" else list(formats.low_rank_options(layer, metric, rank))
     if structure != "low_rank" and layer.takes_mpo:
         operators = formats.mpo_options(layer, metric, rank, n_cores)

@@ -13,15 +13,15 @@ from tnlib.pruning.tensorizing import formats
 from tnlib.pruning.tensorizing.formats import Option
 from tnlib.pruning.tensorizing.layers import Dense
 from tnlib.pruning.tensorizing.lockstep import Arrival
-from tnlib.pruning.tensorizing.moments import Measured, Moments
+from tnlib.pruning.tensorizing.moments import RIDGE_TO_FIT, Measured, Moments
 
-_CORRECTION = 0.5  # The share of earlier layers' errors that a layer makes up for.
+_CORRECTION = 0.3  # The share of earlier layers' errors that a layer makes up for.
 
 
-def metric_of(layer: Dense, measured: Mapping[Dense, Measured]) -> Metric:
+def metric_of(layer: Dense, measured: Mapping[Dense, Measured], ridge: float) -> Metric:
     """Without moments, errors count relative to the weight's norm."""
     if layer in measured:
-        return measured[layer].metric()
+        return measured[layer].metric(ridge)
     matrix = exact(layer.matrix)
     left, right = [torch.eye(size, dtype=matrix.dtype, device="cpu") for size in matrix.shape]
     return Metric(left / max(float(matrix.norm()), 1e-150) ** 2, right)
@@ -45,7 +45,7 @@ class Fitter:
         """Fit a layer to the inputs that it has in the dense model."""
         matrix, own = exact(layer.matrix), self.measured.get(layer)
         mean = matrix.new_zeros(len(matrix)) if own is None else own.inputs.mean()
-        return self._built(layer, matrix, metric_of(layer, self.measured), mean, mean @ matrix)
+        return self._built(layer, matrix, metric_of(layer, self.measured, RIDGE_TO_FIT), mean)
 
     def after_others(self, layer: Dense, arrivals: Sequence[Arrival]) -> nn.Module:
         """Fit a layer from what it gets now to what it gave in the dense model."""
@@ -61,23 +61,21 @@ class Fitter:
                 missing = (layer.input_rows(dense - changed) @ layer.matrix) * weights[:, None]
                 cross.addmm_((rows - inputs.shift).mH, missing)
                 drift += missing.sum(0)
-        matrix, metric, mean = exact(layer.matrix), own.metric(inputs), inputs.mean()
+        matrix, metric, mean = exact(layer.matrix), own.metric(RIDGE_TO_FIT, inputs), inputs.mean()
         drift, cross = exact(drift) / inputs.total, exact(cross) / inputs.total
         cross -= (mean - exact(inputs.shift)).conj()[:, None] * drift
         target = matrix + _CORRECTION * torch.cholesky_solve(
             cross, torch.linalg.cholesky(metric.left)
         )
-        return self._built(layer, target, metric, mean, mean @ matrix + drift)
+        return self._built(layer, target, metric, mean)
 
-    def _built(
-        self, layer: Dense, target: Tensor, metric: Metric, mean: Tensor, mean_output: Tensor
-    ) -> nn.Module:
-        """Any bias makes the mean input give the mean output."""
+    def _built(self, layer: Dense, target: Tensor, metric: Metric, mean: Tensor) -> nn.Module:
+        """Any bias makes the mean input give what it gives in the dense layer."""
         new, weight = formats.build(layer, self.chosen[layer], target, metric, self.n_cores)
         lost, whole = [float(metric.squared(it)) for it in (target - weight, target)]
         self.errors[layer] = (lost / whole) ** 0.5 if whole > 0 and lost > 0 else 0.0
         if layer.bias is not None:
-            bias = exact(layer.bias) + mean_output - mean @ weight
+            bias = exact(layer.bias) + mean @ (exact(layer.matrix) - weight)
             new.bias = nn.Parameter(bias.to(layer.bias.dtype).to(layer.bias.device))
         self.measured.pop(layer, None)
         self.bar.update()

@@ -21,7 +21,9 @@ _MOST_PER_CALL, _MOST_HELD = 10**6, 60 * 10**6
 _MOST_SAMPLES_PER_CALL = 256
 _BLOCK = 768  # Only the blocks of a moment on and above its diagonal are summed.
 _INPUT_RIDGE = 0.1  # Times the median variance, and the number of inputs for each row.
-_GRADIENT_RIDGE = 1.0  # Times the mean. Gradients are far noisier than inputs.
+# Times the gradients' mean variance. They are far noisier than inputs, so directions are chosen with
+# a large ridge. Errors are compared with a small one, or layers with few active outputs would get most.
+RIDGE_TO_FIT, RIDGE_TO_COMPARE = 1.0, 0.05
 
 
 class Moments:
@@ -79,10 +81,10 @@ class Measured:
     gradients: Moments = field(default_factory=lambda: Moments(centres=False))
     weights: dict[int, Tensor] = field(default_factory=dict)
 
-    def metric(self, inputs: Moments | None = None) -> Metric:
+    def metric(self, ridge: float, inputs: Moments | None = None) -> Metric:
         """Return the norm that tells how much a change of the weight changes the outputs."""
         right = self.gradients.covariance().mul_(self.gradients.total)
-        right.diagonal().add_(_GRADIENT_RIDGE * right.diagonal().real.mean() + 1e-100)
+        right.diagonal().add_(ridge * right.diagonal().real.mean() + 1e-100)
         return Metric(input_side(inputs or self.inputs), right)
 
 
