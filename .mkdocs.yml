@@ -21,6 +21,8 @@ nav:
   - models.md
   - rpn.md
   - training.md
+  - tables.md
+  - explanations.md
   - pruning.md
   - compression.md
   - export.md

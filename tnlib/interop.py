@@ -12,7 +12,7 @@ from tnlib import rpn
 from tnlib.errors import ShapeError
 from tnlib.models import MPSLayer
 from tnlib.models.chain import Boundary
-from tnlib.models.embedded import EmbeddingLike
+from tnlib.models.raw_inputs import EmbeddingLike
 from tnlib.rpn.parts import Processing
 
 _CORE = re.compile(r"param_mats_env_node_\((\d+)\)")

@@ -11,7 +11,10 @@ from torch import nn
 
 def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
+        hint = "; an estimator has fit, predict and prune of its own" * hasattr(model, "columns_")
+        raise TypeError(
+            f"expected a torch.nn.Module as the model, got {type(model).__name__}{hint}"
+        )
 
 
 def has_finite_weights(model: nn.Module) -> bool:

@@ -23,11 +23,13 @@ class Provenance:
         integers: For each input, how ``fit`` read its integers: as ``"pixels"``, as ``"values"``,
             or None if it had none.
         seen: A sketch of the samples that the model was trained on, or None if they are unknown.
+        estimator: In an estimator's file, all that it holds beside this model.
     """
 
     task: TaskName | None = None
     integers: list[Reading | None] | None = None
     seen: dict[str, Any] | None = None
+    estimator: dict[str, Any] | None = None
 
 
 def provenance_of(model: nn.Module) -> Provenance:

@@ -27,7 +27,8 @@ class Case:
 
 
 def network(model, x):
-    return einsum_of(model, model.embed(x).unbind(1))
+    vectors = model.embed(x)
+    return einsum_of(model, vectors if isinstance(vectors, list) else vectors.unbind(1))
 
 
 def sliding(model, x):
@@ -118,6 +119,21 @@ def _layer(**options):
     )
 
 
+def _table_layer():
+    kinds = [embeddings.QuantileSpline(4), embeddings.Categories(2), embeddings.Unit(2)]
+    kinds[0].fit(torch.linspace(0, 1, 9))
+    kinds[1].fit(torch.arange(2))
+    return models.MPSLayer(13, out_dim=3, bond_dim=3, embedding=kinds * 4)
+
+
+def _ensemble():
+    return models.Ensemble([_layer()(), _layer(out_position=4)()])
+
+
+def averaged(ensemble, x):
+    return sum(network(member, x) for member in ensemble.members) / len(ensemble.members)
+
+
 def _head(expansion=rpn.TaylorExpansion, reconciliation=rpn.LowRankReconciliation, **options):
     return Case(
         lambda: rpn.RPNHead(5, 4, expansion(), reconciliation(), **options), (5,), dense_head
@@ -181,6 +197,10 @@ MODELS = {
     "MPSLayer-unit": Case(
         lambda: models.MPSLayer(9, None, 3, 3, embedding=embeddings.Unit(2)), (8,), network
     ),
+    "MPSLayer-table": Case(_table_layer, (12,), network),
+    "MPSLayer-colour": Case(
+        lambda: models.MPSLayer(9, None, 3, 3, embedding=embeddings.Channels(3)), (3, 2, 4), network
+    ),
     "MPS": Case(
         lambda: models.MPS(12, 2, 3, out_features=[1, 7], embedding=embeddings.AddOnes()),
         (10,),
@@ -213,6 +233,7 @@ MODELS = {
     "ConvUTree": Case(lambda: models.ConvUTree([2, 1], [2, 2, 2], 2), IMAGE, sliding),
     "ConvPEPS": Case(lambda: models.ConvPEPS(2, 2, 2), IMAGE, sliding),
     "ConvUPEPS": Case(lambda: models.ConvUPEPS(2, 2, 2), IMAGE, sliding),
+    "Ensemble": Case(_ensemble, (10,), averaged),
     "hand-wired": Case(HandWired, (6, 2), network),
     "taylor_network": Case(lambda: rpn.taylor_network([40, 30, 10], r=3), (40,), dense_rpn),
     "RPNLayer": Case(_fused_layer, (5,), dense_rpn),

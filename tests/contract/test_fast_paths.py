@@ -13,7 +13,9 @@ from tnlib.kernels import bridge
 EPILOGUE, CHAIN, BYTECODE, LAYER_NORM = "_WithEpilogue", "_Segments", "RegionCall", "LayerNormCall"
 EXPECTED = {
     **dict.fromkeys(["MPSLayer", "MPSLayer-unit", "ConvMPS", "ConvMPSLayer"], (EPILOGUE,)),
-    "MPSLayer-pruned": (EPILOGUE,),
+    **dict.fromkeys(
+        ["MPSLayer-pruned", "MPSLayer-table", "MPSLayer-colour", "Ensemble"], (EPILOGUE,)
+    ),
     "Tree-pruned": (BYTECODE,),
     **dict.fromkeys(
         ["MPSLayer-ring", "MPSLayer-unpacked", "MPS", "BornMachine"], (CHAIN, BYTECODE)

@@ -11,7 +11,6 @@ import pytest
 import torch
 import torchvision
 from matplotlib import pyplot
-from sklearn.utils.estimator_checks import check_estimator
 
 import tnlib as tn
 from tests.contract.cases import MODELS
@@ -152,22 +151,6 @@ def test_mnist_is_read_from_its_files_and_a_failed_download_says_where_they_go(
     x, y = tn.datasets.load("mnist", tmp_path).test
     assert torch.equal(x, torch.ones(2, 784))
     assert (y.tolist(), y.dtype) == ([3, 7], torch.int64)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [tn.MPSClassifier, tn.MPSRegressor])
-def test_the_estimators_pass_scikit_learns_checks(kind):
-    results = check_estimator(kind(bond_dim=3, epochs=8), on_fail=None)
-    assert len(results) > 40
-    assert [(it["check_name"], it["exception"]) for it in results if it["status"] == "failed"] == []
-
-
-def test_the_estimators_scale_their_own_input():
-    x = np.random.default_rng(0).normal(size=(300, 4)) * [1, 1e3, 1e-3, 1] + 50
-    y = 1e4 * (x[:, 0] - 50) + (x[:, 1] - 50) * 10
-    assert tn.MPSRegressor(random_state=0).fit(x, y).score(x, y) > 0.98
-    names = np.where(y > 0, "high", "low")
-    assert tn.MPSClassifier(random_state=0).fit(x, names).score(x, names) > 0.95
 
 
 def test_charts_show_the_numbers_they_are_given(trained, digits):

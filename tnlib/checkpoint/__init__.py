@@ -13,9 +13,10 @@ from tnlib.checkpoint.architecture import difference, outline, saved_arguments
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
 from tnlib.checkpoint.files import Header, Json, PathLike, decode, encode
 from tnlib.devices import DeviceLike, usable
+from tnlib.embeddings import Channels, FittedEmbedding, PerInput
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
-from tnlib.models import LowRankConv2d, LowRankLinear, MPOLinear
+from tnlib.models import Ensemble, LowRankConv2d, LowRankLinear, MPOLinear
 from tnlib.models.embedded import as_whole
 from tnlib.models.pruned_inputs import TABLE
 from tnlib.provenance import Provenance, provenance_of, update_provenance
@@ -24,15 +25,12 @@ from tnlib.rpn.head import SIZES
 State = Mapping[str, Tensor]
 _TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
 _TENSORIZED = {"tensorized": MPOLinear, "low_rank": LowRankLinear, "low_rank_conv": LowRankConv2d}
+_OF_FORMAT_2 = (Channels, Ensemble, FittedEmbedding, LowRankConv2d, LowRankLinear, PerInput)
 _NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
 
 
 def save(model: nn.Module, path: PathLike) -> None:
-    """Write a model to one safetensors file. If that fails, an older file stays whole.
-
-    tnlib's models and torch's common layers are saved with their architecture. Of any other
-    module, or one with hooks, only the weights are, and ``load`` needs ``into=``.
-    """
+    """Write a module to a file; see ``tnlib.save``."""
     files.write(path, _header(model), model_state(model.state_dict()))
 
 
@@ -61,15 +59,7 @@ def read_run(path: PathLike) -> tuple[Header, dict[str, Tensor], Json]:
 
 
 def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = None) -> nn.Module:
-    """Return the model in a file, in eval mode. No code from the file runs.
-
-    Args:
-        path: A file from ``save``, or a checkpoint of ``fit``.
-        device: Where to put the model. By default the CPU, or wherever ``into`` is.
-        into: A module to fill, built with the original arguments and given the original hooks.
-            Pruned bonds are resized, tensorized layers replaced, and weights tied, masked and
-            frozen as they were. If it differs in another way, it is refused and stays unchanged.
-    """
+    """Return the module in a file; see ``tnlib.load``."""
     target = None if device is None else usable(device)
     header, tensors = files.read(path)
     state = model_state(tensors)
@@ -81,7 +71,7 @@ def load(path: PathLike, device: DeviceLike = None, *, into: nn.Module | None = 
             f"because it has {header.get('reason')}; build it, and call load(path, into=model)"
         )
     else:
-        with _refusing(f"{path} describes no valid model"):
+        with refusing(f"{path} describes no valid model"):
             model = _blank(header)
             _load_state(model, state, assign=True)
             _finish(model, header)
@@ -106,7 +96,7 @@ def fill(path: PathLike, model: nn.Module, state: State, header: Header | None =
     With the file's header, the model is checked against that, and takes its attachments.
     """
     for target in (copy_of(model), model):
-        with _refusing(f"{path} does not fit this model"):
+        with refusing(f"{path} does not fit this model"):
             if header is not None:
                 _prepare(target, header)
             _load_state(target, state)
@@ -116,7 +106,7 @@ def fill(path: PathLike, model: nn.Module, state: State, header: Header | None =
 
 
 @contextmanager
-def _refusing(cause: str) -> Iterator[None]:
+def refusing(cause: str) -> Iterator[None]:
     """A header may hold anything, so building from it may raise anything."""
     try:
         yield
@@ -142,7 +132,7 @@ def _header(model: nn.Module) -> Header:
         "provenance": {name: asdict(facts) for name, facts in known if facts != Provenance()},
     }
     reasons = [f"the hook {hook}" for entry in entries.values() for hook in entry["hooks"]]
-    is_new = any(isinstance(it, LowRankLinear | LowRankConv2d) for _, it in modules) or any(
+    is_new = any(isinstance(it, _OF_FORMAT_2) for _, it in modules) or any(
         key.rpartition(".")[2] in (TABLE, SIZES) for key in model.state_dict()
     )
     # A reader of format 1 would drop the first three without a word, and knows nothing of the last.

@@ -9,8 +9,8 @@ import tnlib
 from tnlib.cli import commands
 
 _DATA = (
-    "digits, mnist, fashion-mnist, or an .npz file of x and y, and perhaps x_val and y_val, and "
-    "x_test and y_test"
+    "a CSV file; digits, mnist or fashion-mnist; or an .npz file of x and y, and perhaps x_val and "
+    "y_val, and x_test and y_test"
 )
 
 
@@ -37,12 +37,35 @@ def _add_data(parser: ArgumentParser, default: str | None = None) -> None:
         tasks.add_argument(f"--{task}", dest="task", action="store_const", const=task, help=text)
 
 
+def _add_csv(parser: ArgumentParser, has_target: bool = True) -> None:
+    add = parser.add_argument_group("CSV files").add_argument
+    if has_target:
+        add(
+            "--target", metavar="COLUMN", help="the column to predict; a trained model remembers it"
+        )
+    add("--no-header", action="store_true", help="the file has none; call the columns 1, 2, ...")
+    add("--decimal", choices=".,", metavar="MARK", help=". or , (default: what the numbers show)")
+    add("--encoding", help="such as cp1251 (default: UTF-8, UTF-16 or Western Windows)")
+
+
+def _add_output(parser: ArgumentParser, kind: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="FILE", help=f"the {kind} file to write")
+    add("--overwrite", action="store_true", help="replace that file if it exists")
+
+
+def _add_predict(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, help="a CSV file with the model's columns")
+    parser.set_defaults(device="cpu")
+    _add_output(parser, "CSV")
+    _add_csv(parser, has_target=False)
+
+
 def _add_data_and_output(parser: ArgumentParser) -> None:
     _add_data(parser)
-    add = parser.add_argument
-    add("-o", "--output", required=True, metavar="FILE", help="the .safetensors file to write")
-    add("--overwrite", action="store_true", help="replace that file if it exists")
-    add("-q", "--quiet", action="store_true", help="show no progress")
+    _add_output(parser, ".safetensors")
+    _add_csv(parser)
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     _number(parser, "--seed", 0, "for all random choices")
 
 
@@ -51,14 +74,29 @@ def _add_train(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", choices=["mps", "rpn"], default="mps", help="the family (default: mps)")
     text = "mps: for inputs in [0, 1] (default: poly)"
-    add("--embedding", choices=list(commands.EMBEDDINGS), default="poly", help=text)
-    _number(parser, "--dim", 3, "mps: the size of the embedding")
-    _number(parser, "--bond-dim", 10, "mps: the size of the bonds")
+    add("--embedding", choices=list(commands.EMBEDDINGS), help=text)
+    add("--dim", type=int, metavar="N", help="mps: the size of the embedding (default: 3)")
+    add(
+        "--bond-dim",
+        type=int,
+        metavar="N",
+        help="mps: the size of the bonds (default: 10, or 12 for a CSV file)",
+    )
     _number(parser, "--rank", 5, "rpn: the rank of the weights")
-    _number(parser, "--epochs", 10, "passes over the data")
+    add(
+        "--epochs",
+        type=int,
+        metavar="N",
+        help="passes over the data (default: 10, or what suits a CSV file)",
+    )
+    text = "a column of a CSV file that is no input; may be repeated"
+    add("--ignore", action="append", default=[], metavar="COLUMN", help=text)
     _number(parser, "--batch-size", None, "samples per step")
     _number(parser, "--lr", None, "the peak learning rate", float)
-    text = "hold out this share of the data, to pick the best epoch and for prune --max-drop"
+    text = (
+        "hold out this share of the data, to pick the best epoch and for prune --max-drop; of a CSV "
+        "file, to measure the result (default: 0.2)"
+    )
     add("--validation", type=float, metavar="FRACTION", help=text)
 
 
@@ -77,7 +115,7 @@ def _add_prune(parser: ArgumentParser) -> None:
 
 
 def _parser() -> ArgumentParser:
-    parser = _Parser(prog="tnlib", description="Train, prune and inspect tensor-network models.")
+    parser = _Parser(prog="tnlib", description="Train, prune and use tensor-network models.")
     parser.add_argument("--version", action="version", version=f"tnlib {tnlib.__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -93,7 +131,10 @@ def _parser() -> ArgumentParser:
     _add_train(command("train", commands.train, "--data digits -o mps.safetensors"))
     example = "mps.safetensors --data digits"
     _add_prune(command("prune", commands.prune, f"{example} --keep 0.5 -o small.safetensors"))
-    _add_data(command("eval", commands.evaluate, example))
+    _add_data(evaluate := command("eval", commands.evaluate, example))
+    _add_csv(evaluate)
+    example = "mps.safetensors --data new.csv -o predictions.csv"
+    _add_predict(command("predict", commands.predict, example))
     command("info", commands.info, "mps.safetensors")
     return parser
 

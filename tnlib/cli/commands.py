@@ -3,14 +3,18 @@
 import sys
 import time
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
 
 import tnlib as tn
 from tnlib.checkpoint import files
-from tnlib.cli.inputs import Array, Splits, read_data, task_and_outputs
+from tnlib.cli.inputs import Array, Splits, is_table, read_data, task_and_outputs
+from tnlib.devices import usable
 from tnlib.modules import n_parameters
 from tnlib.provenance import TaskName
 from tnlib.pruning.floors import SeenDataError
@@ -29,6 +33,20 @@ EMBEDDINGS = {
 }
 
 
+def _tables() -> ModuleType:
+    return import_module("tnlib.cli.tables")  # It imports scikit-learn, which takes a second.
+
+
+def _load(args: Namespace) -> Any:
+    """Return the model in a file, or the estimator, which runs on the CPU and needs a CSV file."""
+    model = tn.load(args.file)
+    if isinstance(model, nn.Module):
+        return model.to(usable(_device(args)))
+    if not is_table(args.data):
+        raise ValueError(f"{args.file} is a model of a table, and {args.data} is no CSV file")
+    return model
+
+
 def _device(args: Namespace) -> torch.device | str:
     return args.device or tn.best_device()
 
@@ -38,7 +56,8 @@ def _check_output(args: Namespace) -> None:
     path = files.target_of(args.output)
     if path.exists() and not args.overwrite:
         raise FileExistsError(f"{args.output} exists; name another file, or pass --overwrite")
-    if path.exists() and Path(args.data).is_file() and path.samefile(args.data):
+    data = Path(args.data).expanduser()
+    if path.exists() and data.is_file() and path.samefile(data):
         raise FileExistsError(f"{args.output} is the data; name another file")
     path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -66,17 +85,28 @@ def _finish(model: nn.Module, splits: Splits, args: Namespace) -> None:
 def train(args: Namespace) -> None:
     """Train a new model."""
     current_world().from_main(lambda: _check_output(args))
+    if is_table(args.data):
+        return current_world().from_main(lambda: _tables().train(args))
     splits = read_data(args.data, args.root)
+    if args.target is not None or args.ignore:
+        raise ValueError("--target and --ignore are for CSV files")
     x, y = splits.train
     task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(args.seed)
     if args.model == "mps":
-        model: nn.Module = _mps(x, n_outputs, args.bond_dim, EMBEDDINGS[args.embedding](args.dim))
+        embedding = EMBEDDINGS[args.embedding or "poly"](3 if args.dim is None else args.dim)
+        model: nn.Module = _mps(
+            x, n_outputs, 10 if args.bond_dim is None else args.bond_dim, embedding
+        )
     else:
         model = tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank)
     if splits.test:  # Fails now, and not after training.
         infer_task(model, as_source(splits.test, model), None, task)
-    options = {name: getattr(args, name) for name in ("epochs", "batch_size", "lr")}
+    options = {
+        name: it
+        for name in ("epochs", "batch_size", "lr")
+        if (it := getattr(args, name)) is not None
+    }
     options["validation"] = splits.validation if args.validation is None else args.validation
     tn.fit(model, (x, y), task=task, device=_device(args), progress=not args.quiet, **options)
     _finish(model, splits, args)
@@ -86,7 +116,9 @@ def prune(args: Namespace) -> None:
     """Make a model smaller."""
     world = current_world()
     world.from_main(lambda: _check_output(args))
-    model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
+    if not isinstance(model := _load(args), nn.Module):
+        return world.from_main(lambda: _tables().prune(model, args))
+    splits = read_data(args.data, args.root)
     options = {name: getattr(args, name) for name in ("max_params", "keep", "max_drop", "task")}
     options["bonds_only"] = args.bonds_only
     if args.retrain:
@@ -107,10 +139,21 @@ def prune(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     """Measure a model, on the test split if there is one."""
-    model, splits = tn.load(args.file, _device(args)), read_data(args.data, args.root)
-    kind, result = _measured(model, splits, args.task)
+    if not isinstance(model := _load(args), nn.Module):
+        return _tables().evaluate(model, args)
+    kind, result = _measured(model, read_data(args.data, args.root), args.task)
     accuracy = "" if result.accuracy is None else f"{result.headline}, "
     print(f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} {kind}samples")
+
+
+def predict(args: Namespace) -> None:
+    """Write a CSV file's rows with a model's predictions."""
+    _check_output(args)
+    if files.target_of(args.output) == files.target_of(args.file):
+        raise FileExistsError(f"{args.output} is the model; name another file")
+    if isinstance(model := _load(args), nn.Module):
+        raise ValueError(f"{args.file} is no model of a table; in Python, use tnlib.predict")
+    _tables().predict(model, args)
 
 
 def info(args: Namespace) -> None:
@@ -122,9 +165,10 @@ def info(args: Namespace) -> None:
     if header.get("architecture") is None:
         name = header.get("class")
         print(f"{name}: {len(tensors)} tensors and no architecture; load it with into=")
-    else:
-        model = tn.load(args.file)
+    elif isinstance(model := tn.load(args.file), nn.Module):
         print(f"{model}\n{n_parameters(model):,} parameters")
+    else:
+        _tables().info(model)
 
 
 def demo(args: Namespace) -> None:

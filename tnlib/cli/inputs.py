@@ -31,6 +31,15 @@ class Splits(NamedTuple):
     validation: Pair | None = None
 
 
+def is_table(name: str) -> bool:
+    """Return whether ``--data`` names a file that is no zip archive, as ``.npz`` files are."""
+    path = Path(name).expanduser()
+    is_file = name not in datasets.NAMES and path.is_file()
+    if is_file and path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
+        raise ValueError(f"{name} is a workbook; save its sheet as CSV")
+    return is_file and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path)
+
+
 def read_data(name: str, root: str) -> Splits:
     """Return a built-in data set, or the arrays of an .npz file. Samples are flattened."""
     if name in datasets.NAMES:
@@ -38,8 +47,12 @@ def read_data(name: str, root: str) -> Splits:
         return Splits(data.train, data.test)
     path = Path(name).expanduser()
     if not path.is_file():
-        choices = f"{', '.join(datasets.NAMES)} or an .npz file"
+        choices = f"{', '.join(datasets.NAMES)}, a CSV file or an .npz file"
         raise FileNotFoundError(f"--data must be one of {choices}; there is no file {name}")
+    if is_table(name):
+        raise ValueError(
+            f"{name} is taken for a CSV file, which needs a model from tnlib train --target"
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -88,7 +101,9 @@ def _pair(file: str, arrays: dict[str, np.ndarray], x_name: str, y_name: str) ->
     return x.reshape(len(x), -1), y
 
 
-def task_and_outputs(y: Array, task: TaskName | None) -> tuple[TaskName | None, int]:
+def task_and_outputs(
+    y: Array, task: TaskName | None, name: str = "y"
+) -> tuple[TaskName | None, int]:
     """Return the task of a new model, and its number of outputs. ``fit`` settles a task of None.
 
     Whole numbers may be classes or amounts. Without a flag, they must look like numbered classes.
@@ -105,7 +120,7 @@ def task_and_outputs(y: Array, task: TaskName | None) -> tuple[TaskName | None, 
     are_few = count <= _FEW_CLASSES or (count <= _MANY_CLASSES and counts.min() >= _RAREST_CLASS)
     if task is None and not (low in (0, 1) and high - low + 1 == count and are_few):
         raise ValueError(
-            f"y holds {count:,} different whole numbers from {low:,} to {high:,} in {len(y):,} "
+            f"{name} holds {count:,} different whole numbers from {low:,} to {high:,} in {len(y):,} "
             "samples, which may be amounts or classes; pass --regression or --classification"
         )
     if low < 0 or high >= _MOST_CLASSES:

@@ -12,6 +12,7 @@ from tnlib.models.convolutional import (
     ConvUPEPS,
     ConvUTree,
 )
+from tnlib.models.ensemble import Ensemble
 from tnlib.models.low_rank import LowRankConv2d, LowRankLinear
 from tnlib.models.mpo import MPO, UMPO, MPSData
 from tnlib.models.mpo_linear import MPOLinear
@@ -37,6 +38,7 @@ __all__ = [
     "ConvUPEPS",
     "ConvUTree",
     "Convolutional",
+    "Ensemble",
     "LowRankConv2d",
     "LowRankLinear",
     "MPOLinear",

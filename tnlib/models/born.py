@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tnlib.arguments import saved
-from tnlib.embeddings import one_hot, refuse_in_graph
+from tnlib.embeddings.functions import one_hot, refuse_in_graph
 from tnlib.errors import ShapeError
 from tnlib.graph import Axis, Node
 from tnlib.graph.network import Explanation

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tnlib.arguments import Reader, saved
-from tnlib.embeddings import check_tensor
+from tnlib.embeddings.functions import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, TensorNetwork
 from tnlib.graph.wiring import aliases, join_chain

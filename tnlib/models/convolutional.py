@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from tnlib.arguments import saved
-from tnlib.embeddings import check_tensor
+from tnlib.embeddings import Channels
+from tnlib.embeddings.combined import unfitted
+from tnlib.embeddings.functions import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.kernels.patches import Sliding, cut_patches
 from tnlib.models.embedded import EmbeddedNetwork
@@ -52,13 +54,15 @@ class Window:
 class Convolutional(EmbeddedNetwork):
     """The base of the models that apply a network to each patch of ``(batch, channels, height, width)``.
 
-    The channels are each pixel's vector. With ``embedding=``, images have one channel instead.
+    The channels are each pixel's vector. With ``embedding=``, images have one channel instead,
+    or those of ``Channels``.
     The output is ``(batch, height, width)``, or with outputs ``(batch, outputs, height, width)``.
     ``kernel_size``, ``stride``, ``padding`` and ``dilation`` are as in ``nn.Conv2d``. ``mode`` is
     the order of a patch's pixels: ``"flat"`` by rows, or ``"snake"`` with odd rows reversed.
     """
 
     _modes: tuple[PixelOrder, ...] = ("flat", "snake")
+    takes_sequences = False
     kernel_size = property(attrgetter("window.kernel_size"), doc="A patch's height and width.")
     stride = property(attrgetter("window.stride"), doc="The steps down and across.")
     padding = property(attrgetter("window.padding"), doc="The zeros above and beside the image.")
@@ -80,6 +84,8 @@ class Convolutional(EmbeddedNetwork):
         is_snake = self._checked(mode or self.mode) == "snake"
         if self.embedding is None:
             return self.window.patches(image, self.in_channels, is_snake)
+        if isinstance(self.embedding, Channels):
+            return self.window.patches(image, self.embedding.channels, is_snake).mT
         return self.window.patches(image, 1, is_snake).squeeze(4)
 
     def forward(  # type: ignore[override]
@@ -91,8 +97,28 @@ class Convolutional(EmbeddedNetwork):
         outputs = outputs.reshape(*patches.shape[:3], *outputs.shape[1:])
         return outputs if outputs.ndim == 3 else outputs.movedim((1, 2), (-2, -1)).contiguous()
 
-    def _vectors(self, x: object) -> Tensor | None:
-        return super()._vectors(self._patches(check_tensor(x)[:8], None).flatten(0, 2))
+    @property
+    def n_samples_to_adapt(self) -> int:
+        """Each image has many patches."""
+        return 256 if unfitted(self.embedding) else 8
+
+    def adapt_to(self, x: object) -> None:
+        images = check_tensor(x)[: self.n_samples_to_adapt]
+        patches = self._patches(images, None).flatten(0, 2)
+        order = torch.randperm(
+            len(patches), generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        super().adapt_to(
+            patches[order[: super().n_samples_to_adapt]] if self.embedding else patches
+        )
+
+
+def _components(in_channels: int, options: dict[str, object]) -> int:
+    """With ``Channels``, ``in_channels`` may count those of the image, or its components."""
+    embedding = options.get("embedding")
+    if isinstance(embedding, Channels) and in_channels == embedding.channels:
+        return embedding.dim
+    return in_channels
 
 
 class ConvMPS(Convolutional, MPS):
@@ -113,11 +139,11 @@ class ConvMPS(Convolutional, MPS):
         **options: object,
     ) -> None:
         window = Window(kernel_size, stride, padding, dilation)
-        sizes = window.area, in_channels, bond_dim
+        sizes = window.area, _components(in_channels, options), bond_dim
         Convolutional.__init__(self, window, mode, *sizes, *args, **options)
 
 
-class ConvUMPS(Convolutional, UMPS):
+class ConvUMPS(Convolutional, UMPS):  # type: ignore[misc]
     """A sliding ``UMPS``. It takes the arguments of ``ConvMPS``, without ``boundary``."""
 
     saved_arguments = saved(UMPS.saved_arguments, _CHAIN, **_FIXED)
@@ -147,11 +173,11 @@ class ConvMPSLayer(Convolutional, MPSLayer):
         **options: object,
     ) -> None:
         window = Window(kernel_size, stride, padding, dilation)
-        sizes = window.area + 1, in_channels, out_channels, bond_dim
+        sizes = window.area + 1, _components(in_channels, options), out_channels, bond_dim
         Convolutional.__init__(self, window, mode, *sizes, *args, **options)
 
 
-class ConvUMPSLayer(Convolutional, UMPSLayer):
+class ConvUMPSLayer(Convolutional, UMPSLayer):  # type: ignore[misc]
     """A sliding ``UMPSLayer``. It takes the arguments of ``ConvMPSLayer``, without ``boundary``."""
 
     saved_arguments = saved(UMPSLayer.saved_arguments, _CHAIN, "out_channels", **_FIXED)
@@ -205,7 +231,7 @@ class ConvPEPS(Convolutional, PEPS):
         **options: object,
     ) -> None:
         window = Window(kernel_size, stride, padding, dilation)
-        sizes = *window.kernel_size, in_channels, bond_dim
+        sizes = *window.kernel_size, _components(in_channels, options), bond_dim
         Convolutional.__init__(self, window, "flat", *sizes, *args, **options)
 
 

@@ -1,6 +1,5 @@
 """Models that can embed their own input, and fit their default start to it."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -9,30 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of
-from tnlib.embeddings import Basis, check_tensor
+from tnlib.embeddings import Basis, FittedEmbedding
+from tnlib.embeddings.combined import fit_new, n_samples_to_fit, unfitted
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.inputs import Data
 from tnlib.models.input_weights import divided
+from tnlib.models.raw_inputs import (
+    EmbeddingLike,
+    as_embedding,
+    embedding_dim,
+    flattened,
+    summary_of,
+)
 from tnlib.models.starts import InputSummary, summarize
 from tnlib.modules import n_parameters
-
-EmbeddingLike = Callable[[Tensor], Tensor]
-
-
-def probe(embedding: EmbeddingLike) -> Tensor:
-    """Return an embedding's vectors for a grid of values in [0, 1], as ``(value, dim)``."""
-    tensors = [*embedding.parameters()] if isinstance(embedding, nn.Module) else []
-    like = tensors[0] if tensors else torch.empty(0, device="cpu")
-    with torch.no_grad():
-        vectors = embedding(torch.linspace(0, 1, 1025, device=like.device, dtype=like.dtype)[None])
-    if vectors.shape[:-1] != (1, 1025):
-        raise ShapeError(f"an embedding must map (batch, n) to (batch, n, d), got {vectors.shape}")
-    return vectors[0]
-
-
-def embedding_dim(embedding: EmbeddingLike | None) -> int | None:
-    return None if embedding is None else probe(embedding).shape[-1]
 
 
 def as_whole(model: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -46,7 +36,8 @@ def as_whole(model: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tens
 class EmbeddedNetwork(TensorNetwork):
     """A network whose input is ``(*batch, n_inputs, dim)``, or raw values if it has an embedding.
 
-    Raw input is ``(*batch, n_inputs)``. Images need not be flattened.
+    Raw input is ``(*batch, n_inputs)``. Images need not be flattened. With ``Channels``, it is
+    ``(*batch, channels, n_inputs)``.
 
     Attributes:
         n_inputs: How many values, or vectors, one sample has.
@@ -68,7 +59,7 @@ class EmbeddedNetwork(TensorNetwork):
         super().__init__(name)
         if not isinstance(n_batches, int) or not 0 <= n_batches <= 8:
             raise ValueError(f"n_batches must be an integer from 0 to 8, got {n_batches!r}")
-        self.n_batches, self.embedding = n_batches, embedding
+        self.n_batches, self.embedding = n_batches, as_embedding(embedding)
         self.register_buffer("input_weights", None)
 
     def n_parameters(self) -> int:
@@ -97,9 +88,21 @@ class EmbeddedNetwork(TensorNetwork):
     def _check_embedding(self, dims: Sequence[int], weights: Tensor | None = None) -> None:
         """Raise unless sites of these sizes take what the embedding and ``weights`` give."""
         dim, sizes = embedding_dim(self.embedding), sorted(set(dims))
+        if not isinstance(weights, Tensor | None):
+            raise TypeError(f"input_weights must be a tensor, got {type(weights).__name__}")
+        if isinstance(dim, list):
+            if self._is_uniform:
+                raise ValueError(
+                    "a uniform model has one core, so it takes one embedding, not a list"
+                )
+            if dim != list(dims):
+                raise ShapeError(
+                    f"the embeddings have {dim} components, but inputs have {list(dims)}"
+                )
+            if weights is not None and weights.shape != (len(dim), 1, max(dim)):
+                raise ShapeError(f"input_weights {tuple(weights.shape)} do not fit inputs {dim}")
+            return
         if weights is not None:
-            if not isinstance(weights, Tensor):
-                raise TypeError(f"input_weights must be a tensor, got {type(weights).__name__}")
             if weights.ndim not in (1, 2) or set(sizes) - {weights.numel()}:
                 raise ShapeError(f"input_weights {tuple(weights.shape)} do not fit inputs {sizes}")
             sizes = [weights.shape[-1]]
@@ -118,8 +121,7 @@ class EmbeddedNetwork(TensorNetwork):
 
     def _summary(self) -> InputSummary:
         """Describe the embedding's vectors, if there is one."""
-        vectors = None if self.embedding is None else probe(self.embedding)
-        return InputSummary() if vectors is None or vectors.is_meta else summarize(vectors)
+        return summary_of(self.embedding)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         """Return the default start, with the dtype and device of ``like``."""
@@ -133,6 +135,9 @@ class EmbeddedNetwork(TensorNetwork):
     def _started(self, weights: Tensor | None, is_default: bool) -> None:
         """Take the ``input_weights`` of new cores, and note whether ``adapt_to`` may replace both."""
         like = self._like()
+        if isinstance(self.embedding, nn.Module) and not like.is_meta:
+            for it in (it for it in self.embedding.modules() if isinstance(it, FittedEmbedding)):
+                it.to(like.device, like.dtype.to_real())
         if weights is not None:
             dtype = like.dtype if weights.is_complex() else like.dtype.to_real()
             weights = weights.detach().to(dtype, copy=True).to(like.device)
@@ -160,19 +165,24 @@ class EmbeddedNetwork(TensorNetwork):
             vars(self)["_start"] = None if like.is_meta else self._start.to(like.dtype)
         return self
 
-    def adapt_to(self, x: object) -> None:
-        """Fit the default start to a batch of input, if the model is still new.
+    @property
+    def n_samples_to_adapt(self) -> int:
+        """How many samples ``fit`` gives to ``adapt_to``."""
+        return n_samples_to_fit(self.n_inputs) if unfitted(self.embedding) else 256
 
-        ``fit`` calls this. A model that was trained, loaded, given tensors, pruned or edited stays
-        as it is. The parameters stay the same objects.
+    def adapt_to(self, x: object) -> None:
+        """Fit any new embeddings to a batch of input, and the default start if the model is new.
+
+        ``fit`` calls this. A model that was trained, loaded, given tensors, pruned or edited keeps
+        its cores. The parameters stay the same objects.
         """
-        if not self._is_new() or (vectors := self._vectors(x)) is None:
+        if unfitted(self.embedding):
+            fit_new(self.embedding, self._values(x))
+        if not self._is_new() or (inputs := self._measured(x)) is None:
             return
-        if (vectors[:, 0] == 1).all() and not self._centers_start:
+        if inputs.neutral is None and not self._centers_start:
             vars(self)["_start"] = None  # The start suits this input as it is.
             return
-        embeds = self.embedding is not None
-        inputs = self._summary().measured_on(vectors) if embeds else summarize(vectors)
         seed = hash(self._own_values().abs().double().sum().item())  # So copies adapt alike.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -181,17 +191,25 @@ class EmbeddedNetwork(TensorNetwork):
                 node.require_tensor().copy_(core)
         self._started(inputs.input_weights, is_default=False)
 
-    def _vectors(self, x: object) -> Tensor | None:
-        """Return a batch as ``(vector, dim)``, or None unless it fits and has one kind of those."""
+    def _values(self, x: Any) -> Tensor:
+        """Return raw input with one batch axis. Inputs that share a core count as samples of one."""
+        values = self._flattened(x)[None].flatten(0, self.n_batches)
+        return values.flatten(0, 1)[:, None] if self._is_uniform else values
+
+    def _measured(self, x: object) -> InputSummary | None:
+        """Describe a batch, or return None unless it fits and its vectors are of one kind."""
+        if self.embedding is not None and self.n_inputs:
+            vectors = self.embedding(self._values(x)[: 256 * self.n_inputs**self._is_uniform])
+            is_usable = isinstance(vectors, Tensor) and vectors.numel() and vectors.isfinite().all()
+            return self._summary().measured_on(vectors) if is_usable else None
         if isinstance(x, list | tuple) and len({part.shape for part in x}) == 1:
             x = torch.stack(list(x), -2)
         if not isinstance(x, Tensor) or not self.n_inputs:
             return None
-        x = x if self.embedding is None else self.embedding(self._flattened(x))
         self.ensure_data_nodes()
         shapes = {(self.n_inputs, node.size(-1)) for node in self.data_nodes.values()}
         fits = {x.shape[self.n_batches :]} == shapes and x.numel() and x.isfinite().all()
-        return x.flatten(0, -2) if fits else None
+        return summarize(x.flatten(0, -2)) if fits else None
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
@@ -214,26 +232,26 @@ class EmbeddedNetwork(TensorNetwork):
 
     def embed(self, data: Any) -> Any:
         """Return input as the data nodes take it: ``(*batch, n_inputs, dim)``, or a list."""
-        data = self._embedded(data)
-        return data if self.input_weights is None else divided(data, self.input_weights)
+        data, weights = self._embedded(data), self.input_weights
+        if weights is not None and weights.ndim == 3:
+            weights = self._of_read_inputs(weights)
+        return data if weights is None else divided(data, weights)
+
+    def _of_read_inputs(self, rows: Tensor) -> Tensor:
+        return rows
 
     def _embedded(self, data: Any) -> Any:
         is_raw = self.embedding is not None and data is not None
-        return self._through_embedding(self._flattened(data)) if is_raw else data
+        return self.through_embedding(self._flattened(data)) if is_raw else data
 
-    def _through_embedding(self, values: Tensor) -> Tensor:
+    def through_embedding(self, values: Tensor) -> Tensor:
+        """Return the vectors of raw values that are laid out as the embedding takes them."""
         if values.dtype == torch.uint8 and not isinstance(self.embedding, Basis):
             raise TypeError("expected floating-point input, got uint8; divide pixels by 255")
-        return cast(EmbeddingLike, self.embedding)(values)
+        return cast(Callable, self.embedding)(values)
 
     def _flattened(self, data: Tensor) -> Tensor:
-        shape = check_tensor(data).shape
-        batch, sample = shape[: self.n_batches], shape[self.n_batches :]
-        if not sample or math.prod(sample) != self.n_inputs:
-            wanted = ", ".join(["batch"] * self.n_batches + [str(self.n_inputs)])
-            expected = f"input of shape ({wanted}), which the model embeds itself"
-            raise ShapeError(f"expected {expected}, got {tuple(shape)}")
-        return data if len(sample) == 1 else data.reshape(*batch, self.n_inputs)
+        return flattened(data, self.embedding, self.n_batches, self.n_inputs)
 
     def forward(self, data: Data | None = None, *args: object, **options: object) -> Tensor:
         """Contract the network with ``data``. Other arguments go to ``contract``."""
@@ -242,5 +260,5 @@ class EmbeddedNetwork(TensorNetwork):
     def extra_repr(self) -> str:
         text, weights = f"parameters={self.n_parameters():,}", self.input_weights
         values = [] if weights is None or weights.is_meta else weights.flatten().tolist()
-        shown = ", ".join(f"{value:.4g}" for value in values)
+        shown = ", ".join(f"{value:.4g}" for value in values[:16]) + ", ..." * (len(values) > 16)
         return f"{text}, input_weights=[{shown}]" if shown else text

@@ -1,7 +1,8 @@
 """Weights ``w`` by which a model divides each input vector ``v``, as ``v / (w · v)``.
 
 They are ``(dim,)``. A sum of models that divide differently has a row for each term, in which
-zeros mean no division, and its sites take the results end to end.
+zeros mean no division, and its sites take the results end to end. With an embedding for each input, they
+are ``(n_inputs, 1, dim)``, filled out with zeros.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -15,12 +16,14 @@ from torch.nn.functional import pad
 
 def divided(data: Any, weights: Tensor) -> Any:
     """Divide vectors ``(..., dim)``, or a list of them. The data nodes refuse anything else."""
+    if isinstance(data, list | tuple) and weights.ndim == 3:
+        return [divided(it, own[:, : it.shape[-1]]) for it, own in zip(data, weights, strict=True)]
     if isinstance(data, list | tuple):
         return [divided(item, weights) for item in data]
     if not isinstance(data, Tensor) or data.shape[-1:] != weights.shape[-1:]:
         return data
-    if weights.ndim == 2:
-        totals = (data.unsqueeze(-2) * weights).sum(-1) + (weights == 0).all(1)
+    if weights.ndim > 1:
+        totals = (data.unsqueeze(-2) * weights).sum(-1) + (weights == 0).all(-1)
         return (data.unsqueeze(-2) / totals.unsqueeze(-1)).flatten(-2)
     parts = data.unbind(-1)  # Broadcasting along so short an axis takes three times as long.
     total = reduce(torch.add, map(torch.mul, parts, weights.unbind()))
@@ -88,6 +91,8 @@ def on_shared_inputs(
     if _are_same(*own):
         return a, b, own[0]
     like = next(weights for weights in own if weights is not None)
+    if like.ndim == 3:
+        raise ValueError("states with an embedding for each input need the same input_weights")
     top, bottom = [like.new_zeros(like.shape[-1]) if it is None else it for it in own]
     a = [pad(core, (0, 0, 0, bottom.numel() * (i in sites))) for i, core in enumerate(a)]
     b = [pad(core, (0, 0, top.numel() * (i in sites), 0)) for i, core in enumerate(b)]

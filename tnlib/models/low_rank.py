@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of, saved
 from tnlib.compiler import cost
-from tnlib.embeddings import check_tensor
+from tnlib.embeddings.functions import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of, saved
-from tnlib.embeddings import check_tensor
+from tnlib.embeddings.functions import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork
 from tnlib.graph.node import Device

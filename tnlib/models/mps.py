@@ -21,9 +21,10 @@ from tnlib.linalg.scales import Cores
 from tnlib.models.canonical import replace_cores
 from tnlib.models.chain import Boundary, Chain, closed, core_shapes, repeated, saved_once
 from tnlib.models.contractions import Form, applied, blocks_of, marginal, transfer
-from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.input_weights import on_shared_inputs, weights_of
 from tnlib.models.pruned_inputs import PrunableInputs
+from tnlib.models.raw_inputs import EmbeddingLike, embedding_dim
+from tnlib.models.sequences import outputs_for, sequences_in
 from tnlib.models.starts import ChainStart, InputSummary
 from tnlib.modules import check_finite
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
@@ -49,7 +50,8 @@ class MPS(Chain, PrunableInputs):
         init_method: See ``initialize``.
         device: Where to create the parameters.
         dtype: Their dtype.
-        embedding: Maps raw input to vectors. Without it, the input must be embedded already.
+        embedding: Maps raw input to vectors; or a list with an embedding for each input. Without
+            it, the input must be embedded already.
         renormalize: The default of that option of ``contract``.
         packed: Whether the cores share a few flat parameters. Without it, each is a parameter
             that can be frozen or optimized alone, and steps are slower.
@@ -92,7 +94,8 @@ class MPS(Chain, PrunableInputs):
         super().__init__("mps", n_batches, embedding)
         if tensors is None:
             count = positive("n_features", n_features, MOST_SITES)
-            phys_dim = embedding_dim(embedding) if phys_dim is None else phys_dim
+            if phys_dim is None and isinstance(phys_dim := embedding_dim(self.embedding), list):
+                phys_dim = _by_site(phys_dim, _input_sites(count, in_features, out_features), count)
             shapes = core_shapes(per_site("phys_dim", phys_dim, count), bond_dim, boundary)
         else:
             cores, boundary = _given(tensors, boundary, options)
@@ -114,7 +117,8 @@ class MPS(Chain, PrunableInputs):
     def _chain_start(self, like: Tensor) -> ChainStart:
         shapes, is_open = [node.shape for node in self._mats_env], self.boundary == "obc"
         is_layer = self._own_site is not None
-        return ChainStart(shapes, self.out_features, self._shared_sites(), is_open, is_layer, like)
+        sites = self._in_features, self.out_features, self._shared_sites()
+        return ChainStart(shapes, *sites, is_open, is_layer, like)
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         return self._by_node(self._chain_start(like).cores(None, inputs, {}))
@@ -330,7 +334,8 @@ class MPS(Chain, PrunableInputs):
         self.require_all_inputs("aliases")
         return super().aliases(conjugate)
 
-    def _check_open(self, what: str) -> None:
+    def require_open_ends(self, what: str) -> None:
+        """Raise unless the state is an open chain with all its inputs, which ``what`` needs."""
         self.require_all_inputs(what)
         if self.boundary != "obc" and self.bond_dim[-1] > 1:
             raise ValueError(f"{what} needs open boundaries")
@@ -343,7 +348,7 @@ class MPS(Chain, PrunableInputs):
         """
         if not 0 <= middle_site <= (last := self.n_features - 2):
             raise ValueError(f"middle_site must be from 0 to {last}, got {middle_site}")
-        self._check_open("entropy")
+        self.require_open_ends("entropy")
         check_finite(self)
         (cores, lacking), like = self._closed(chains.widened), self._like().real
         entropy, log_norm = chains.entropy(cores, middle_site + 1)
@@ -352,7 +357,7 @@ class MPS(Chain, PrunableInputs):
 
     def canonicalize_univocal(self) -> None:
         """Bring the cores into a form that depends on the state alone, and not on its gauge."""
-        self._check_open("the univocal form")
+        self.require_open_ends("the univocal form")
         eps = torch.finfo(self._like().dtype).eps
         noise = max(eps, min(100 * eps, 1e-4))  # Half precision has no digits to spare.
         self.set_flat_cores(chains.univocal_form(self.flat_cores(), noise))
@@ -385,10 +390,14 @@ class MPS(Chain, PrunableInputs):
 
 
 class UMPS(MPS):
-    """A periodic ``MPS`` with the same core ``(bond, phys, bond)``, ``tensor``, at every site."""
+    """A periodic ``MPS`` with the same core ``(bond, phys, bond)``, ``tensor``, at every site.
+
+    It takes sequences of any length. For mixed lengths, give a list of raw sequences, or
+    ``{"values": padded, "lengths": lengths}``. Each then has the outputs that it has alone.
+    """
 
     saved_arguments = saved_once(MPS.saved_arguments, "phys_dim", "bond_dim")
-    _is_uniform = _centers_start = True
+    _is_uniform = _centers_start = takes_sequences = True
 
     def __init__(
         self,
@@ -408,10 +417,33 @@ class UMPS(MPS):
         """A node with the shared core. Setting its tensor sets that of every site that has it."""
         return self._mats_env[self._shared_sites()[0]]
 
+    def _values(self: Any, x: object) -> Tensor:
+        found = sequences_in(x, self)
+        return MPS._values(self, x) if found is None else found.values[found.counts][:, None]
+
+    def forward(self: Any, data: Any = None, *args: object, **options: object) -> Tensor:
+        """Contract the network with ``data``. Other arguments go to ``contract``."""
+        if (found := sequences_in(data, self)) is None:
+            return MPS.forward(self, data, *args, **options)
+        if args or options or self.in_features != sorted(self.in_features):
+            raise ShapeError(
+                f"with options or reordered sites, a sequence needs {self.n_inputs} inputs"
+            )
+        return outputs_for(found, self)
+
 
 def _check_same_sites(first: Sequence[int], second: Sequence[int]) -> None:
     if first != second:
         raise ShapeError(f"the states have different sites: {first} and {second}")
+
+
+def _by_site(dims: Sequence[int], sites: Sequence[int], count: int) -> list[int]:
+    """Return the sizes of some inputs in the order of their sites, which must be all."""
+    if not len(dims) == len(sites) == count:
+        raise ValueError(
+            f"{len(dims)} embeddings do not tell the sizes of {count} sites; give phys_dim"
+        )
+    return [dim for _, dim in sorted(zip(sites, dims, strict=True))]
 
 
 def _runs(sites: Sequence[int]) -> list[list[int]]:

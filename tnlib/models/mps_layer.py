@@ -10,8 +10,8 @@ from tnlib.arguments import saved
 from tnlib.graph import Node
 from tnlib.graph.node import Device
 from tnlib.models.chain import Boundary, repeated, saved_once
-from tnlib.models.embedded import EmbeddingLike, embedding_dim
 from tnlib.models.mps import MPS, UMPS
+from tnlib.models.raw_inputs import EmbeddingLike, embedding_dim
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single
 
 
@@ -19,6 +19,14 @@ def _output_site(layer: MPS) -> int:
     if len(layer.out_features) != 1 or layer.in_features != sorted(layer.in_features):
         raise ValueError("the layer's sites were reassigned")
     return layer.out_features[0]
+
+
+def _check_count(n_embeddings: int, n_features: int) -> None:
+    if n_embeddings != n_features - 1:
+        raise ValueError(
+            f"n_features counts the output site, so {n_embeddings} embeddings need "
+            f"n_features={n_embeddings + 1}, got {n_features}"
+        )
 
 
 class MPSLayer(MPS):
@@ -71,7 +79,8 @@ class MPSLayer(MPS):
         vars(self)["_own_site"] = position  # Before the module exists, as its start depends on it.
         phys_dim = None
         if tensors is None:
-            in_dim = embedding_dim(embedding) if in_dim is None else in_dim
+            if in_dim is None and isinstance(in_dim := embedding_dim(embedding), list):
+                _check_count(len(in_dim), count)
             phys_dim = per_site("in_dim", in_dim, count - 1)
             phys_dim.insert(position, positive("out_dim", out_dim))
         sizes = (count, phys_dim, bond_dim, boundary, tensors, None, [position], n_batches)
@@ -95,11 +104,15 @@ class MPSLayer(MPS):
 
 
 class UMPSLayer(MPSLayer):
-    """A periodic ``MPSLayer`` whose inputs share one core. ``tensors`` is that and the output's."""
+    """A periodic ``MPSLayer`` whose inputs share one core. ``tensors`` is that and the output's.
+
+    It takes sequences of any length, as a ``UMPS`` does.
+    """
 
     saved_arguments = saved_once(MPSLayer.saved_arguments, "in_dim", "bond_dim")
     uniform_memory = UMPS.uniform_memory
-    _is_uniform = _centers_start = True
+    forward, _values = UMPS.forward, UMPS._values
+    _is_uniform = _centers_start = takes_sequences = True
 
     def __init__(
         self,

@@ -12,7 +12,8 @@ from tnlib.graph import Edge, Node, ParamNode
 from tnlib.graph.node import Device
 from tnlib.models.chain import Boundary, check_boundary
 from tnlib.models.contractions import product, zipped
-from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.models.raw_inputs import EmbeddingLike, as_embedding
 from tnlib.models.starts import InputSummary, noise
 from tnlib.sizes import MOST_SITES, Sizes, check_total, pair, positive
 
@@ -53,7 +54,7 @@ class PEPS(EmbeddedNetwork):
         embedding: EmbeddingLike | None = None,
         packed: bool = True,
     ) -> None:
-        super().__init__("peps", n_batches, embedding)
+        super().__init__("peps", n_batches, as_embedding(embedding, positive("in_dim", in_dim)))
         self.n_rows, self.n_cols = positive("n_rows", n_rows), positive("n_cols", n_cols)
         self.in_dim, self.bond_dim = positive("in_dim", in_dim), list(pair("bond_dim", bond_dim))
         both = [boundary, boundary] if isinstance(boundary, str) else boundary
@@ -62,7 +63,7 @@ class PEPS(EmbeddedNetwork):
             raise ValueError(f"boundary must have two entries, got {boundary}")
         self.n_inputs = positive("n_rows * n_cols", n_rows * n_cols, MOST_SITES)
         check_total(self.n_inputs * in_dim * math.prod(self.bond_dim) ** 2)
-        self._check_embedding([in_dim])
+        self._check_embedding([in_dim] * self.n_inputs)
         self.grid = [[self._site(i, j) for j in range(n_cols)] for i in range(n_rows)]
         for i, row in enumerate(self.grid):
             for j, node in enumerate(row):
@@ -74,10 +75,10 @@ class PEPS(EmbeddedNetwork):
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         """Return cores that are 1 for every input while all bonds are at 0, and noise elsewhere."""
-        cores, neutral = {}, inputs.neutral_of(self.in_dim).to(like)
-        for node in [node for row in self.grid for node in row][: 1 if self._is_uniform else None]:
+        cores, nodes = {}, [node for row in self.grid for node in row]
+        for position, node in enumerate(nodes[: 1 if self._is_uniform else None]):
             cores[node] = noise(node.shape, _NOISE / math.sqrt(max(node.shape)), like)
-            cores[node].view(self.in_dim, -1)[:, 0] = neutral
+            cores[node].view(self.in_dim, -1)[:, 0] = inputs.at(position).neutral_of(self.in_dim)
         return cores
 
     def _site(self, i: int, j: int) -> Node:

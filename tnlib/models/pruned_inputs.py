@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tnlib.embeddings import Embedding
+from tnlib.embeddings import Embedding, FittedEmbedding
 from tnlib.errors import PrunedInputsError, ShapeError
 from tnlib.graph import Axis, Edge, Node, ParamNode
 from tnlib.graph.inputs import as_tensors
 from tnlib.graph.wiring import join_chain
-from tnlib.models.embedded import EmbeddedNetwork, EmbeddingLike
+from tnlib.models.embedded import EmbeddedNetwork
+from tnlib.models.raw_inputs import EmbeddingLike
 
 TABLE = "input_table"
 _OWN_CODE = ("contract", "embed", "add_data", "set_data_nodes", "prunable_bonds")
@@ -120,9 +121,12 @@ class PrunableInputs(EmbeddedNetwork):
     def _embedded(self, data: Any) -> Any:
         if (table := self.input_table) is None or data is None:
             return super()._embedded(data)
-        if isinstance(self.embedding, Embedding):  # Any other might look at several inputs at once.
+        # Any other might look at several inputs at once, or at their positions.
+        if isinstance(self.embedding, Embedding) and not isinstance(
+            self.embedding, FittedEmbedding
+        ):
             values = self._flattened(data)
-            return self._through_embedding(
+            return self.through_embedding(
                 values.gather(-1, table[0].expand(*values.shape[:-1], -1))
             )
         data = super()._embedded(data)
@@ -135,6 +139,9 @@ class PrunableInputs(EmbeddedNetwork):
             found = tuple(data.shape)
             raise ShapeError(f"expected input of shape ({', '.join(wanted)}), got {found}")
         return data.index_select(-2, table[0])
+
+    def _of_read_inputs(self, rows: Tensor) -> Tensor:
+        return rows if self.input_table is None else rows[self.input_table[0]]
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         metadata, *_, errors = rest

@@ -29,20 +29,39 @@ class InputSummary:
         input_weights: The same, if the model has to divide each vector by that product.
         mean: The mean of the vectors, after any division.
         spread: Their root-mean-square distance from it.
+        each: A summary for each input, in place of the others, if they have their own embeddings.
     """
 
     neutral: Tensor | None = None
     input_weights: Tensor | None = None
     mean: Tensor | None = None
     spread: float = 1.0
+    each: Sequence["InputSummary"] = ()
+
+    @classmethod
+    def of_each(cls, each: Sequence["InputSummary"], dims: Sequence[int]) -> "InputSummary":
+        """Join the summaries of several inputs, and their ``input_weights``."""
+        if all(it.input_weights is None for it in each):
+            return cls(each=each)
+        weights = torch.zeros(len(each), 1, max(dims), dtype=torch.float64, device="cpu")
+        for row, it, dim in zip(weights, each, dims, strict=True):
+            row[0, :dim] = 0 if it.input_weights is None else it.input_weights
+        return cls(input_weights=weights, each=each)
+
+    def at(self, position: int) -> "InputSummary":
+        """Return the summary of one input."""
+        return self.each[position] if self.each else self
 
     def neutral_of(self, dim: int) -> Tensor:
         """Return the neutral weights, also where they only pick the first component."""
         return torch.eye(1, dim, device="cpu")[0] if self.neutral is None else self.neutral
 
     def measured_on(self, vectors: Tensor) -> "InputSummary":
-        """Return a copy with the mean and spread of ``(sample, dim)``, before any division."""
-        vectors = exact(vectors)
+        """Return a copy with the mean and spread of ``(..., dim)``, before any division."""
+        if self.each:
+            pairs = zip(self.each, vectors.unbind(-2), strict=True)
+            return replace(self, each=[it.measured_on(own) for it, own in pairs])
+        vectors = exact(vectors).flatten(0, -2)
         if self.input_weights is not None:
             vectors = divided(vectors, exact(self.input_weights))
         spread = vectors.std(0, correction=0).norm().item()
@@ -81,13 +100,15 @@ class ChainStart:
     """Makes the cores ``(left, phys, right)`` of a chain, with the dtype and device of ``like``.
 
     Attributes:
-        outputs: The sites that take no input, in order.
+        inputs: The sites that take inputs, in the input's order.
+        outputs: The other sites, in order.
         shared: The sites that have one core, in order.
         is_open: Whether boundary vectors ``(1, 0, ...)`` close the chain.
         is_layer: Whether the output is a layer's, and not like the other sites.
     """
 
     shapes: Sequence[Shape]
+    inputs: Sequence[int]
     outputs: Sequence[int]
     shared: Sequence[int]
     is_open: bool
@@ -125,10 +146,13 @@ class ChainStart:
         outputs, dims = set(self.outputs), {shape[1] for shape in self.shapes}
         outputs -= set() if outputs.issuperset(self.shared) else set(self.shared)
         weights = {dim: inputs.neutral_of(dim).to(self.like)[:, None] for dim in dims}
+        own = dict(zip(self.inputs, inputs.each, strict=False))
 
         def make(site: int) -> Tensor:
             core = noise(self.shapes[site], std, self.like)
-            core.diagonal(0, 0, 2).add_(1 if site in outputs else weights[core.shape[1]])
+            dim = core.shape[1]
+            neutral = own[site].neutral_of(dim).to(core)[:, None] if site in own else weights[dim]
+            core.diagonal(0, 0, 2).add_(1 if site in outputs else neutral)
             return core
 
         return per_core(len(self.shapes), self.shared, make)

@@ -18,8 +18,8 @@ from tnlib.linalg import chains, trees
 from tnlib.models import canonical
 from tnlib.models.canonical import CanonicalMode, CanonicalReport
 from tnlib.models.contractions import ordered, product
-from tnlib.models.embedded import EmbeddingLike
 from tnlib.models.pruned_inputs import PrunableInputs
+from tnlib.models.raw_inputs import EmbeddingLike, as_embedding
 from tnlib.models.starts import InputSummary
 from tnlib.sizes import MOST_SITES, check_total, per_site, positive, span
 
@@ -80,10 +80,10 @@ def _affine_basis(inputs: InputSummary, dim: int) -> Tensor:
     return torch.cat([neutral[None], rows[:pivot], rows[pivot + 1 :]])
 
 
-def _on_inputs(cores: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    """Let ``(count, *inputs, output)`` take inputs as they come, given each size's affine basis."""
-    for axis, size in enumerate(cores.shape[1:-1], 1):
-        cores = (cores.movedim(axis, -1) @ bases[size].to(cores)).movedim(-1, axis)
+def _on_inputs(cores: Tensor, bases: Sequence[Tensor]) -> Tensor:
+    """Let ``(count, *inputs, output)`` take inputs as they come, given each one's affine basis."""
+    for axis, basis in enumerate(bases, 1):
+        cores = (cores.movedim(axis, -1) @ basis.to(cores)).movedim(-1, axis)
     return cores
 
 
@@ -115,9 +115,9 @@ class Tree(PrunableInputs):
         embedding: EmbeddingLike | None = None,
         packed: bool = True,
     ) -> None:
-        super().__init__("tree", n_batches, embedding)
         counts, shapes = _checked(sites_per_layer, bond_dim)
-        self._check_embedding(shapes[0][:-1])
+        super().__init__("tree", n_batches, as_embedding(embedding, max(shapes[0][:-1])))
+        self._check_embedding(shapes[0][:-1] * counts[0])
         self.sites_per_layer, self.n_inputs = counts, counts[0] * (len(shapes[0]) - 1)
         self._shapes = shapes
         self._add_nodes(dict(enumerate(self.input_dims)), [shape[-1] for shape in shapes])
@@ -160,14 +160,17 @@ class Tree(PrunableInputs):
 
     def _default_cores(self, inputs: InputSummary, like: Tensor) -> dict[Node, Tensor]:
         first, cores = self.layers[0][0], dict[Node, Tensor]()
-        bases = {size: _affine_basis(inputs, size) for size in set(first.shape[:-1])}
+        arity, dims = first.rank - 1, self.input_dims if inputs.each else first.shape[:-1]
+        bases = [_affine_basis(inputs.at(position), dim) for position, dim in enumerate(dims)]
         if self._is_uniform and len(self.layers) > 1:
             # The core's output must look like an input, since the same core takes it.
             core = _on_inputs(_pooling_core(first.shape, like)[None], bases)[0]
-            return {first: core @ bases[first.size(0)].inverse().T.to(core)}
+            return {first: core @ bases[0].inverse().T.to(core)}
         for layer in self.layers:
             stack = _linear_cores(len(layer), layer[0].shape, layer is self.layers[-1], like)
-            stack = _on_inputs(stack, bases) if layer[0] is first else stack
+            if layer[0] is first:  # All cores at once, unless each input has its own basis.
+                parts = enumerate(stack.chunk(len(bases) // arity))
+                stack = torch.cat([_on_inputs(it, bases[i * arity :][:arity]) for i, it in parts])
             cores.update(zip(layer, stack.unbind(), strict=True))
         return cores
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor, nn
@@ -38,14 +38,14 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes
     return ax or require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
 
 
-def _finish(ax: Axes, x: str, y: str) -> Axes:
+def labelled(ax: Axes, x: str, y: str) -> Axes:
     ax.set(xlabel=x, ylabel=y)
     ax.grid(alpha=0.3)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def _legend(ax: Axes, lines: Sequence[Line2D], labels: Sequence[str]) -> None:
+def add_legend(ax: Axes, lines: Sequence[Line2D], labels: Sequence[str]) -> None:
     for text in ax.legend(lines, labels, frameon=False).get_texts():
         text.set_parse_math(False)
 
@@ -82,8 +82,10 @@ def accuracy_vs_size(curves: Curve | Mapping[str, Curve], ax: Axes | None = None
     lines = [ax.plot(it[:, 0], 100 * it[:, 1], marker="o")[0] for it, _ in named.values()]
     ax.xaxis.set_major_formatter("{x:,.0f}")
     if isinstance(curves, Mapping):
-        _legend(ax, lines, [f"{name}, training" if name in seen else str(name) for name in named])
-    return _finish(ax, "parameters", "training " * (len(seen) == len(named)) + "accuracy (%)")
+        add_legend(
+            ax, lines, [f"{name}, training" if name in seen else str(name) for name in named]
+        )
+    return labelled(ax, "parameters", "training " * (len(seen) == len(named)) + "accuracy (%)")
 
 
 def bond_sizes(
@@ -94,7 +96,7 @@ def bond_sizes(
         sizes, ax = sizes_of(find_bonds(model)), axes_or_new(ax)
         ax.stairs(sizes, fill=True)
         ax.locator_params(integer=True)
-        return _finish(ax, "bond", "size")
+        return labelled(ax, "bond", "size")
     if not isinstance(model, MPS) or model.n_inputs != math.prod(image_shape):
         raise ShapeError(
             f"an image of shape {tuple(image_shape)} needs an MPS with an input for each pixel"
@@ -154,41 +156,50 @@ def spectra(
         ax.semilogy(np.arange(1, len(values[i]) + 1), values[i] / values[i][0], marker=".")[0]
         for i in bonds
     ]
-    _legend(ax, lines, [f"bond {i}" for i in bonds])
+    add_legend(ax, lines, [f"bond {i}" for i in bonds])
     ax.locator_params(axis="x", integer=True)
-    return _finish(ax, "direction", "singular value / largest")
+    return labelled(ax, "direction", "singular value / largest")
 
 
 def training_curves(
     histories: History | Mapping[str, History],
-    metric: Literal["accuracy", "loss"] | None = None,
+    metric: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot ``"accuracy"`` or ``"loss"`` by epoch: solid for validation, dashed for training."""
+    """Plot ``"accuracy"``, ``"loss"`` or a metric by epoch: solid for validation, dashed for training."""
     named = histories if isinstance(histories, Mapping) else {"": histories}
     metric = metric or ("accuracy" if all(it.accuracy for it in named.values()) else "loss")
-    if metric not in ("accuracy", "loss"):
-        raise ValueError(f"metric must be 'accuracy' or 'loss', got {metric!r}")
+    if metric not in ("accuracy", "loss", *[key for it in named.values() for key in it.metrics]):
+        raise ValueError(f"metric must be 'accuracy', 'loss' or one of the run's, got {metric!r}")
     ax, lines, labels = axes_or_new(ax), [], []
     unit = 100 if metric == "accuracy" else 1
     for number, (name, history) in enumerate(named.items()):
         for split, prefix, style in (("training", "", ".--"), ("validation", "val_", ".-")):
-            if values := [unit * value for value in getattr(history, prefix + metric)]:
+            if values := [unit * value for value in history.curves.get(prefix + metric, [])]:
                 lines += ax.plot(range(1, len(values) + 1), values, style, color=f"C{number}")
                 labels.append(f"{name}, {split}" if name else split)
-    _legend(ax, lines, labels)
+    add_legend(ax, lines, labels)
     ax.locator_params(axis="x", integer=True)
-    return _finish(ax, "epoch", "accuracy (%)" if metric == "accuracy" else "loss")
+    return labelled(ax, "epoch", "accuracy (%)" if metric == "accuracy" else metric)
 
 
 def images(
     x: Tensor, image_shape: Sequence[int], columns: int = 12, ax: Axes | None = None
 ) -> Axes:
-    """Show grey images in [0, 1], ``(batch, pixel)`` or ``(batch, height, width)``, as a grid."""
-    tiles = x.detach().cpu().float().reshape(len(x), *image_shape).numpy()
+    """Show images in [0, 1] as a grid: grey or RGB, and flat or with any channels first.
+
+    ``image_shape`` ends in the height and the width.
+    """
+    size = tuple(image_shape[-2:])
+    channels, rest = divmod(math.prod(x.shape[1:]), math.prod(size))
+    if rest or channels not in (1, 3) or (x.ndim > 3 and x.shape[-2:] != size):
+        raise ShapeError(f"expected images {size} with 1 or 3 channels first, got {tuple(x.shape)}")
+    tiles = x.detach().cpu().float().reshape(len(x), channels, *size).clamp(0, 1).numpy()
     rows = -(-len(tiles) // columns)
-    tiles = np.pad(tiles, ((0, rows * columns - len(tiles)), (1, 1), (1, 1)))
+    margins = (0, rows * columns - len(tiles)), (0, 0), (1, 1), (1, 1)
+    tiles = np.pad(tiles, margins, constant_values=channels == 3)  # White in both cases.
+    grid = np.block([list(row) for row in np.split(tiles, rows)]).transpose(1, 2, 0)
     ax = axes_or_new(ax, (0.6 * columns, 0.6 * rows + 0.4))
-    ax.imshow(np.block([list(row) for row in np.split(tiles, rows)]), cmap="gray_r", vmin=0, vmax=1)
+    ax.imshow(grid if channels == 3 else grid[:, :, 0], cmap="gray_r", vmin=0, vmax=1)
     ax.set_axis_off()
     return ax

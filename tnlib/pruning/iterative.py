@@ -22,7 +22,8 @@ from tnlib.sizes import positive
 from tnlib.training.data import Source, as_source
 from tnlib.training.distillation import taught_task
 from tnlib.training.distributed import World, current_world
-from tnlib.training.evaluation import Evaluation, History
+from tnlib.training.evaluation import Evaluation
+from tnlib.training.history import History
 from tnlib.training.tasks import Loss, TaskName, infer_task
 from tnlib.training.trainer import fit
 

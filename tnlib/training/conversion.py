@@ -7,7 +7,7 @@ their values can get them refused, but never pick the meaning.
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any
 
@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tnlib.embeddings import Basis
+from tnlib.embeddings import Basis, FittedEmbedding, PerInput
+from tnlib.embeddings.combined import leaves
 from tnlib.models import BornMachine
+from tnlib.models.sequences import padded
 from tnlib.modules import device_of, dtype_of, layers_of, unwrapped
 from tnlib.provenance import Reading, provenance_of
 from tnlib.training.batches import Batch, Keywords, length, like, parts
@@ -40,9 +42,11 @@ class Converter:
         self.conventions = Conventions(model, makes_labels)
         layers = layers_of(model) or [model]
         self.dtype, self.device = dtype_of(model), device_of(model)
-        self.embedding = hints_of(layers[0]).embedding
+        is_embedding = isinstance(layers[0], FittedEmbedding | PerInput)
+        self.embedding = layers[0] if is_embedding else hints_of(layers[0]).embedding
+        self.takes_sequences = getattr(layers[0], "takes_sequences", False)
         self.domain = getattr(self.embedding, "domain", None)
-        self.n_categories = _n_categories(layers)
+        self.n_categories = 0 if isinstance(self.embedding, PerInput) else _n_categories(layers)
         self.takes_only_codes = isinstance(layers[0], BornMachine)
         self.n_arguments = _n_arguments(unwrapped(model))
         remembered = provenance_of(model).integers or provenance_of(layers[0]).integers or []
@@ -54,6 +58,8 @@ class Converter:
         """Convert ``(x, y)`` or ``x``. In a collated batch, a list is most likely several inputs."""
         x, y = self.conventions.by_name(data) or self._pair(data)
         y = None if y is None else self._targets(_as_tensor(y, "y"))
+        if self.takes_sequences and self.embedding and _are_ragged(x, is_collated):
+            x = padded([_as_tensor(it, "x") for it in x])
         if isinstance(x, Mapping):
             named = {name: _as_tensor(part, f"x[{name!r}]") for name, part in x.items()}
             x = Keywords(named) if isinstance(x, Keywords) else named
@@ -63,7 +69,7 @@ class Converter:
             x = [_as_tensor(part, "x") for part in x]
         else:
             x = _as_tensor(x, "x")
-        are_codes = [names_codes(it) for it in x] if isinstance(x, Keywords) else repeat(False)
+        are_codes = map(self._holds_codes(x), x) if isinstance(x, dict) else repeat(False)
         given = enumerate(zip(parts(x), are_codes, strict=False))
         x = like(x, [self._inputs(part, position, is_code) for position, (part, is_code) in given])
         if len(lengths := {len(part) for part in parts(x)}) != 1:
@@ -71,6 +77,13 @@ class Converter:
         if y is not None and len(y) != length(x):
             raise ValueError(f"x has {length(x)} samples, but y has {len(y)}")
         return x, self.conventions.targets(x, y)
+
+    def _holds_codes(self, x: dict) -> Callable[[str], bool]:
+        return (
+            names_codes
+            if isinstance(x, Keywords)
+            else lambda key: self.takes_sequences and key == "lengths"
+        )
 
     def _pair(self, data: object) -> tuple[Any, Any]:
         if not isinstance(data, list | tuple):
@@ -98,16 +111,12 @@ class Converter:
             return self._codes(x)
         else:
             x = x.to(self.dtype) if x.dtype == torch.bool else self._pixels_or_values(x, position)
-        low, high = _check_finite(x, "x")
         if self.takes_only_codes:
+            _check_finite(x, "x")
             if x.is_complex() or x.frac().any():
                 raise ValueError("expected integers as x; binarize grey images, as in x > 0.5")
             return self._codes(x)
-        if self.domain and (low < self.domain[0] - 1e-6 or high > self.domain[1] + 1e-6):
-            raise ValueError(
-                f"the embedding {self.embedding} takes values in {list(self.domain)}, but x runs "
-                f"from {low:.4g} to {high:.4g}; scale it first"
-            )
+        _check_values(x, self.embedding)
         return x
 
     def _codes(self, x: Tensor) -> Tensor:
@@ -149,6 +158,30 @@ class Converter:
             )
 
 
+def _check_values(x: Tensor, embedding: object) -> None:
+    """Raise unless every value suits the embedding that gets it."""
+    rows = x.reshape(len(x), math.prod(x.shape[1:]))
+    fits = not isinstance(embedding, PerInput) or rows.shape[1] == len(embedding)
+    for leaf, values in leaves(embedding if fits else None, rows):
+        if not values.is_floating_point() and not values.is_complex():
+            continue
+        if isinstance(leaf, FittedEmbedding):
+            values = values.masked_fill(values.isnan(), 0)
+        (low, high), domain = _check_finite(values, "x"), getattr(leaf, "domain", None)
+        if domain and (low < domain[0] - 1e-6 or high > domain[1] + 1e-6):
+            raise ValueError(
+                f"the embedding {leaf} takes values in {list(domain)}, but x runs "
+                f"from {low:.4g} to {high:.4g}; scale it first"
+            )
+
+
+def _are_ragged(x: Any, is_collated: bool) -> bool:
+    """Return whether ``x`` lists sequences that are not to be stacked."""
+    if not isinstance(x, list | tuple) or not all(np.ndim(it) for it in x):
+        return False
+    return is_collated or len({np.shape(it) for it in x}) > 1
+
+
 def _n_categories(layers: list[nn.Module]) -> float:
     """Return how many codes the layers take: 0 for none, and infinity if that does not show."""
     first = layers[0]
@@ -180,6 +213,19 @@ def _as_tensor(values: object, name: str) -> Tensor:
     if tensor.ndim == 0:
         raise ValueError(f"{name} must have a row for each sample, got a single number")
     return tensor
+
+
+def as_weights(sample_weight: object, n_samples: int) -> Tensor:
+    """Return the weights of some samples, in double precision on the CPU."""
+    weights = _as_tensor(sample_weight, "sample_weight").cpu().double()
+    if weights.shape != (n_samples,):
+        raise ValueError(
+            f"sample_weight must have the shape ({n_samples},), got {tuple(weights.shape)}"
+        )
+    low, high = _check_finite(weights, "sample_weight")
+    if low < 0 or not high:
+        raise ValueError("sample_weight must not be negative, and not all weights may be zero")
+    return weights
 
 
 def _n_arguments(model: nn.Module) -> int:

@@ -40,7 +40,7 @@ class Captured:
 
     def __call__(self, share: Share) -> Results:
         x, y = share.x, share.y
-        if self.waits or not isinstance(x, Tensor) or y is None:
+        if self.waits or not isinstance(x, Tensor) or y is None or share.sample_weights is not None:
             return self.gradients(share)
         self.inputs = self.inputs or (torch.empty_like(x), torch.empty_like(y))
         if (x.shape, y.shape) != tuple(fixed.shape for fixed in self.inputs):

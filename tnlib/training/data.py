@@ -1,8 +1,9 @@
 """Yields batches from tensors, data sets and loaders."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from tnlib.modules import check_module
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
-from tnlib.training.conversion import Converter
+from tnlib.training.conversion import Converter, as_weights
 from tnlib.training.rng import Generator, generators_of, preserved
 
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
@@ -29,6 +30,7 @@ class Source:
     is_stream = False  # Whether its samples have no positions.
     has_persistent_workers = False
     generators: Sequence[Generator] = ()  # Its own random generators.
+    weights: Tensor | None = None  # What each sample counts for.
 
     def __init__(self, convert: Converter, n_samples: int) -> None:
         if not n_samples:
@@ -40,6 +42,31 @@ class Source:
 
     def subset(self, rows: Tensor) -> "Source":
         raise NotImplementedError
+
+    def part(self, rows: Tensor) -> "Source":
+        """Return some of the samples, with their weights."""
+        found = self.subset(rows)
+        found.weights = None if self.weights is None else self.weights[rows]
+        return found
+
+    def weighted(self, sample_weight: ArrayLike | None) -> "Source":
+        """Return the same samples with weights, scaled to a mean of 1."""
+        if sample_weight is None:
+            return self
+        if isinstance(self, Loader):
+            raise TypeError(
+                "sample_weight needs tensors or a Dataset, as a loader has its own order"
+            )
+        weights, found = as_weights(sample_weight, self.n_samples), copy.copy(self)
+        dtype = torch.promote_types(self.convert.dtype, torch.float32)
+        found.weights = (weights / weights.mean()).to(dtype).to(self.convert.device)
+        return found
+
+    def weights_by_batch(self, batch_size: int, seed: int | None) -> Iterable[Tensor | None]:
+        """Return the weights of what ``batches`` yields."""
+        if self.weights is None:
+            return repeat(None)
+        return self.weights[self._order(seed)].split(_batch_sizes(self.n_samples, batch_size))
 
     def batch_size_for(self, requested: int | None) -> int | None:
         """Return the batch size that applies: a loader's own, or else the requested one."""
@@ -83,7 +110,7 @@ class Source:
             raise ValueError(f"cannot hold out a share of {fraction} from {self.n_samples} samples")
         count = min(max(1, round(fraction * self.n_samples)), self.n_samples - 1)
         held, rest = self._order(0).split([count, self.n_samples - count])
-        return self.subset(rest), self.subset(held)
+        return self.part(rest), self.part(held)
 
 
 def _batch_sizes(n_samples: int, batch_size: int) -> list[int]:
@@ -232,6 +259,16 @@ def as_source(
     if isinstance(data, Source):
         return data
     return _wrapped(data, Converter(model, makes_labels), batch_size)
+
+
+def inputs_of(data: object, model: nn.Module, batch_size: int | None = None) -> Source:
+    """Wrap data whose targets do not matter. A list is one batch, as the model itself takes it."""
+    if isinstance(data, list) and not any(isinstance(it, Mapping) for it in data):
+        check_module(model)
+        convert = Converter(model, makes_labels=False)
+        data = Tensors(convert, convert((data,), is_collated=True))
+        convert.check_pixels()
+    return as_source(data, model, batch_size, makes_labels=False)
 
 
 def _wrapped(data: object, convert: Converter, batch_size: int | None) -> Source:

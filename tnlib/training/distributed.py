@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from tnlib.training.batches import Batch, Inputs, checksum, length, select, tensors_of
+from tnlib.training.batches import Inputs, checksum, length, select, tensors_of
+from tnlib.training.conversion import as_weights
 from tnlib.training.data import Check, Source
 from tnlib.training.rng import repeatable, set_states, state_of
 
@@ -78,12 +80,14 @@ class Share(NamedTuple):
         count: Its number of samples. If that is 0, ``x`` and ``y`` are stand-ins, with which the
             process takes part in averaging the gradients.
         weight: What its mean loss counts for in an even average over the processes.
+        sample_weights: What each sample counts for, if they differ.
     """
 
     x: Inputs
     y: Tensor | None
     count: int  # type: ignore[assignment]
     weight: float = 1.0
+    sample_weights: Tensor | None = None
 
 
 def _is_sharded(source: Source, world: World) -> bool:
@@ -95,13 +99,24 @@ def _is_sharded(source: Source, world: World) -> bool:
     return source.is_sharded
 
 
+def weighted_alike(source: Source, sample_weight: ArrayLike | None, world: World) -> Source:
+    """Like ``source.weighted``, but the mean weight is 1 over the samples of all processes."""
+    found = source.weighted(sample_weight)
+    if sample_weight is not None and found.weights is not None and world.size > 1:
+        own = float(as_weights(sample_weight, source.n_samples).sum())
+        total, count = map(sum, zip(*world.gathered((own, source.n_samples)), strict=True))
+        found.weights *= (own / source.n_samples) / (total / count)
+    return found
+
+
 def shares(
     source: Source, world: World, batch_size: int, check: Check, seed: int | None = None
 ) -> Iterator[Share]:
     """Yield this process's part of each batch. A batch is divided only if all processes hold it."""
-    batches = source.batches(batch_size, seed, check)
+    pairs = source.batches(batch_size, seed, check), source.weights_by_batch(batch_size, seed)
+    batches = (Share(x, y, length(x), 1.0, own) for (x, y), own in zip(*pairs, strict=False))
     if world.size == 1:
-        return (Share(x, y, length(x)) for x, y in batches)
+        return batches
     if source.is_stream or _is_sharded(source, world):
         return _compared(batches, world)
     # All processes must shuffle alike, whichever generator a sampler draws its order from.
@@ -112,18 +127,19 @@ def shares(
     return (_divided(batch, world) for batch in chain([first], batches))
 
 
-def _divided(batch: Batch, world: World) -> Share:
-    total = length(batch[0])
+def _divided(whole: Share, world: World) -> Share:
+    total, weights = whole.count, whole.sample_weights
     start, stop = (math.ceil(total * rank / world.size) for rank in (world.rank, world.rank + 1))
-    x, y = select(batch, slice(start, stop) if stop > start else slice(1))
-    return Share(x, y, stop - start, (stop - start) * world.size / total)
+    rows, count = slice(start, stop) if stop > start else slice(1), stop - start
+    own = None if weights is None else weights[rows]
+    return Share(*select(whole[:2], rows), count, count * world.size / total, own)
 
 
-def _compared(batches: Iterator[Batch], world: World) -> Iterator[Share]:
+def _compared(batches: Iterator[Share], world: World) -> Iterator[Share]:
     """Go on until every process has run out. Only a stream's batches show if it shards itself."""
     for batch in chain(batches, repeat(None)):
-        count = 0 if batch is None else length(batch[0])
-        found = world.gathered((count, batch and checksum(tensors_of(batch))))
+        count = 0 if batch is None else batch.count
+        found = world.gathered((count, batch and checksum(tensors_of(batch[:2]))))
         total = sum(n for n, _ in found)
         if not total:
             return
@@ -132,7 +148,7 @@ def _compared(batches: Iterator[Batch], world: World) -> Iterator[Share]:
         if len(set(found)) == 1:
             yield _divided(latest, world)
         else:
-            yield Share(*latest, count, count * world.size / total)
+            yield latest._replace(count=count, weight=count * world.size / total)
 
 
 class _Sum(torch.autograd.Function):

@@ -26,7 +26,9 @@ from tnlib.sizes import positive
 from tnlib.training.batches import Inputs, parts
 from tnlib.training.data import DataLike, as_source, hold_out
 from tnlib.training.distributed import ALONE
-from tnlib.training.evaluation import History, likely_cause, measure
+from tnlib.training.evaluation import likely_cause, measure
+from tnlib.training.hints import runnable
+from tnlib.training.history import History
 from tnlib.training.leakage import record, sketch_of, warn_if_seen
 from tnlib.training.tasks import Loss, TaskName, infer_task
 
@@ -90,7 +92,9 @@ def fit_sweeps(
     whole = as_source(data, model)
     source, held_out = hold_out(whole, validation)
     model.check_budget(source.n_samples * model.n_inputs * max_bond * model.dtype.itemsize)
-    settled = infer_task(model, whole, loss, task, held_out)
+    settled = infer_task(
+        runnable(model, lambda count: source.sample(count)[0]), whole, loss, task, held_out
+    )
     x, y = source.sample(source.n_samples)
     settled.check(y)
     model.adapt_to(x if isinstance(x, Tensor) else parts(x))

@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
@@ -17,11 +18,12 @@ from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.modules import device_of, has_finite_weights, in_mode
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, Inputs, call, joined, length, moved, parts, row_shapes
-from tnlib.training.data import DataLike, Source, as_source
+from tnlib.training.data import DataLike, Source, as_source, inputs_of
 from tnlib.training.distributed import ALONE, Share, World, shares
 from tnlib.training.pretrained import n_tokens
 from tnlib.training.tasks import Loss, Task, TaskName, infer_task
 
+Metrics = Mapping[str, Callable[..., Any]]  # Each maps all outputs and targets to a number.
 BATCH_SIZE = 1024
 _STARTUP_STEPS = 2  # Outputs that are useless by then are the start's fault.
 _MOST_OUTPUTS = 2**26  # That are kept for one call of a user's loss.
@@ -35,11 +37,19 @@ class Evaluation:
         loss: Cross-entropy for classification and squared error for regression, unless given.
         accuracy: The share of correct labels, from 0 to 1. None unless the task is classification.
         n_samples: How many samples were measured.
+        metrics: The value of each of your own metrics.
     """
 
     loss: float
     accuracy: float | None
     n_samples: int
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The loss, any accuracy, and the metrics, by their names."""
+        accuracy = {} if self.accuracy is None else {"accuracy": self.accuracy}
+        return {"loss": self.loss, **accuracy, **self.metrics}
 
     @property
     def headline(self) -> str:
@@ -54,105 +64,99 @@ class Evaluation:
         return self.accuracy or 0.0, -self.loss
 
 
-@dataclass(repr=False)
-class History:
-    """One entry for each epoch. A list stays empty if its figure does not apply.
+class Tally:
+    """Sums losses and correct answers, without waiting for the device until the end.
 
-    Attributes:
-        loss: The mean training loss, as measured during the epoch.
-        accuracy: The training accuracy, likewise.
-        val_loss: The loss on the validation data after the epoch.
-        val_accuracy: The accuracy on it.
-        seen_loss: Takes the place of ``val_loss`` if the model has been trained on that data.
-        seen_accuracy: Likewise for ``val_accuracy``.
-        lr: The learning rate of the first parameter group at the epoch's last step.
-        seconds: The time that the epoch took.
-        best_epoch: With validation, the index of the epoch that did best.
-        stopped_early: Whether ``patience`` ran out.
+    For metrics, it keeps the outputs.
     """
 
-    loss: list[float] = field(default_factory=list)
-    accuracy: list[float] = field(default_factory=list)
-    val_loss: list[float] = field(default_factory=list)
-    val_accuracy: list[float] = field(default_factory=list)
-    lr: list[float] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    best_epoch: int | None = None
-    stopped_early: bool = False
-    seen_loss: list[float] = field(default_factory=list)
-    seen_accuracy: list[float] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.loss)
-
-    def add(self, trained: Evaluation, validated: Evaluation | None, is_seen: bool = False) -> None:
-        """Append one epoch's results."""
-        for prefix, result in (("", trained), ("seen_" if is_seen else "val_", validated)):
-            for name in ("loss", "accuracy"):
-                if (value := getattr(result, name, None)) is not None:
-                    getattr(self, prefix + name).append(value)
-
-    def latest(self) -> str:
-        """Return the last epoch's figures as text."""
-        names = ("loss", "accuracy", "val_loss", "val_accuracy", "seen_loss", "seen_accuracy")
-        return ", ".join(
-            f"{name}={values[-1]:.4g}" for name in names if (values := getattr(self, name))
-        )
-
-    def __repr__(self) -> str:
-        return f"History({len(self)} epochs in {sum(self.seconds):.1f} s: {self.latest()})"
-
-
-class Tally:
-    """Sums losses and correct answers, without waiting for the device until the end."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.batches: list[tuple[Tensor, Tensor, int, float | Tensor]] = []
+    def __init__(self, task: Task, metrics: Metrics | None = None) -> None:
+        self.task, self.metrics, self.kept = task, metrics or {}, list[Batch]()
+        self.batches: list[tuple[Tensor, Tensor, int, float | Tensor, float | Tensor]] = []
         self.n_judged: Tensor | int = 0
 
-    def add(self, loss: Tensor, right: Tensor, y: Tensor | None, count: int, weight: float) -> None:
-        """Take the figures of ``count`` samples, whose mean loss has this weight in the whole."""
-        if count:
-            judged = self.task.n_judged(y, count)
-            self.batches.append((loss, right, count, judged if self.task.positions else weight))
-            self.n_judged += judged
+    def add(self, loss: Tensor, right: Tensor, output: Tensor, share: Share, weight: float) -> None:
+        """Take the figures of a batch, whose mean loss has this weight in the whole."""
+        if not share.count:
+            return
+        y, weights = share.y, share.sample_weights
+        judged = self.task.n_judged(y, share.count, weights)
+        factor = judged if self.task.positions else weight
+        self.batches.append(
+            (loss, right, share.count, factor, factor if weights is None else weights.sum())
+        )
+        self.n_judged += judged
+        if self.metrics:
+            targets = y if y is None or self.task.positions else self.task.targets(output, y)
+            self.kept.append(moved((output, targets), "cpu"))
 
     def result(self, world: World = ALONE) -> Evaluation:
         own: list[float] = [0] * 5
         if self.batches:
-            losses, corrects, counts, weights = zip(*self.batches, strict=True)
-            terms = torch.stack(losses).cpu().flatten() * torch.tensor(weights, dtype=torch.float64)
+            losses, corrects, counts, factors, weights = zip(*self.batches, strict=True)
+            terms = torch.stack(losses).cpu().flatten() * torch.tensor(factors, dtype=torch.float64)
             sums = terms.sum(), sum(weights), torch.stack(corrects).sum(), sum(counts)
             own = [*map(float, sums), float(self.n_judged)]
         loss, weight, correct, count, judged = map(sum, zip(*world.gathered(own), strict=True))
-        accuracy = correct / max(1, judged) if self.task.has_accuracy else None
-        return Evaluation(loss / weight if weight else math.nan, accuracy, int(count))
+        accuracy = correct / (judged or 1) if self.task.has_accuracy else None
+        return Evaluation(
+            loss / weight if weight else math.nan, accuracy, int(count), self._measured(world)
+        )
+
+    def _measured(self, world: World) -> dict[str, float]:
+        if not self.metrics:
+            return {}
+        batches = [batch for own in world.gathered(self.kept) for batch in own]
+        if len(set(map(row_shapes, batches))) > 1:
+            raise ValueError(
+                "metrics need all outputs at once, but they differ in shape; pad them alike"
+            )
+        output, y = joined(batches)
+        return {name: float(metric(output, y)) for name, metric in self.metrics.items()}
+
+
+def check_metrics(metrics: Metrics | None, task: Task, n_samples: int) -> None:
+    """Raise unless these are named functions, and the outputs that they need can be kept."""
+    if metrics is None:
+        return
+    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+        raise TypeError("metrics must be a dict from names to functions of (output, y)")
+    if metrics and n_samples * task.width * (task.positions or 1) > _MOST_OUTPUTS:
+        raise ValueError(
+            f"metrics need all outputs at once, and those exceed {_MOST_OUTPUTS:,} numbers"
+        )
 
 
 def measure(
-    model: nn.Module, source: Source, task: Task, world: World = ALONE, batch_size: int = BATCH_SIZE
+    model: nn.Module,
+    source: Source,
+    task: Task,
+    world: World = ALONE,
+    batch_size: int = BATCH_SIZE,
+    metrics: Metrics | None = None,
 ) -> Evaluation:
     """Evaluate, with the samples shared among the processes of ``world``.
 
     A user's loss need not be a mean of its batches' losses, so its outputs are held and joined.
     """
-    tally, size, is_cut = Tally(task), 0, False
+    tally, size, is_cut = Tally(task, metrics), 0, False
     held: dict[object, list[Batch]] = {}
 
     def flush(is_part: bool) -> None:
         for x, y in map(joined, held.values()):
             (output,), count = parts(x), length(x)
             loss, weight = _as_part(task, output, y) if is_part else (task.loss(output, y), count)
-            tally.add(loss, task.n_correct(output, y), y, count, weight)
+            tally.add(loss, task.n_correct(output, y), output, Share(x, y, count), weight)
         held.clear()
 
     with torch.no_grad(), in_mode(model, False):
         own = shares(source, world, task.within_memory(batch_size), task.check)
-        for output, y, count in _outputs(model, (taught(it, task) for it in own), world):
-            is_a_mean = task.custom is None or task.teacher is not None
+        for share in _outputs(model, (taught(it, task) for it in own), world):
+            (output,), (_, y, count, _, weights) = parts(share.x), share
+            is_a_mean = task.custom is None or task.teacher is not None or task.is_weighted
             if is_a_mean or output.shape[:1] != (count,):  # A model may return its loss.
-                tally.add(task.loss(output, y), task.n_correct(output, y), y, count, count)
+                loss = task.loss(output, y, weights=weights)
+                tally.add(loss, task.n_correct(output, y, weights), output, share, count)
                 continue
             if size > _MOST_OUTPUTS:
                 size, is_cut = 0, True
@@ -168,19 +172,20 @@ def taught(share: Share, task: Task) -> Share:
     return share._replace(y=task.teacher(share.x)) if task.teacher else share
 
 
-def _outputs(
-    model: nn.Module, own: Iterator[Share], world: World
-) -> Iterator[tuple[Tensor, Tensor | None, int]]:
-    """Yield outputs with their targets, and their number of samples, from every process."""
-    for x, y, count, _ in own:
-        output = call(model, x)
+def _outputs(model: nn.Module, own: Iterator[Share], world: World) -> Iterator[Share]:
+    """Yield the batches of every process, with the outputs in place of the inputs."""
+
+    def on(share: Share, device: torch.device | str) -> Share:
+        return Share._make(it.to(device) if isinstance(it, Tensor) else it for it in share)
+
+    for share in own:
+        share = share._replace(x=(output := call(model, share.x)))
         if world.size == 1:
-            yield output, y, count
-            continue
-        for batch, n in world.gathered((moved((output, y), "cpu"), count)):
-            if n:
-                theirs, targets = moved(batch, output.device)
-                yield parts(theirs)[0], targets, n
+            yield share
+        else:
+            yield from (
+                on(it, output.device) for it in world.gathered(on(share, "cpu")) if it.count
+            )
 
 
 class _Denominator(TorchFunctionMode):
@@ -223,6 +228,8 @@ def evaluate(
     *,
     task: TaskName | None = None,
     loss: Loss | None = None,
+    metrics: Metrics | None = None,
+    sample_weight: ArrayLike | None = None,
     batch_size: int = BATCH_SIZE,
     device: DeviceLike = None,
 ) -> Evaluation:
@@ -234,23 +241,60 @@ def evaluate(
         task: As for ``fit``.
         loss: ``loss(output, y)``, as for ``fit``. It gets all outputs at once, or if they differ
             in shape or are very many, in parts that count by their labels' weights.
+        metrics: As for ``fit``.
+        sample_weight: As for ``fit``.
         batch_size: Samples per call. A ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """
-    if device is not None and torch.empty(0, device=usable(device)).device != device_of(model):
-        model = copy.deepcopy(model).to(device)
-    source = as_source(data, model, positive("batch_size", batch_size))
-    result = measure(model, source, infer_task(model, source, loss, task), ALONE, batch_size)
+    model = _on_device(model, device)
+    source = as_source(data, model, positive("batch_size", batch_size)).weighted(sample_weight)
+    settled = infer_task(model, source, loss, task)
+    check_metrics(metrics, settled, source.n_samples)
+    result = measure(model, source, settled, ALONE, batch_size, metrics)
     if math.isnan(result.loss):
         raise TrainingError(f"the loss is NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}")
     return result
+
+
+def predict(
+    model: nn.Module, x: DataLike, *, batch_size: int = BATCH_SIZE, device: DeviceLike = None
+) -> Tensor:
+    """Return a model's outputs on the CPU, computed in eval mode and in batches.
+
+    For a classifier they are logits, so ``.argmax(1)`` gives the labels.
+
+    Args:
+        model: Any module. It stays as it is.
+        x: Inputs as for ``fit``, which are checked and converted in the same way. Any targets are
+            ignored. The results are in the data's order.
+        batch_size: As for ``evaluate``.
+        device: As for ``evaluate``.
+    """
+    model = _on_device(model, device)
+    source = inputs_of(x, model, positive("batch_size", batch_size))
+    with torch.no_grad(), in_mode(model, False):
+        outputs = [call(model, inputs).cpu() for inputs, _ in source.batches(batch_size)]
+    if len({it.shape[1:] for it in outputs}) > 1:
+        raise ValueError("the outputs differ in shape from batch to batch; pad the batches alike")
+    if (joint := torch.cat(outputs)).isnan().any():
+        raise TrainingError(
+            f"some outputs are NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}"
+        )
+    return joint
+
+
+def _on_device(model: nn.Module, device: DeviceLike) -> nn.Module:
+    """Return the model, or a copy if it is on another device."""
+    if device is not None and torch.empty(0, device=usable(device)).device != device_of(model):
+        return copy.deepcopy(model).to(device)
+    return model
 
 
 def likely_cause(model: nn.Module, x: Inputs, step: int = 0) -> str:
     """Return a sentence on what probably made the outputs at this step non-finite or zero."""
     if not has_finite_weights(model):
         return "Some of the model's weights are NaN or infinite."
-    largest = 0 if n_tokens(x) else max(float(part.abs().max()) for part in parts(x))
+    largest = 0 if n_tokens(x) else max(float(part.abs().nan_to_num().max()) for part in parts(x))
     if largest > 20:
         return f"The inputs reach {largest:.3g}; scale them to [0, 1]."
     if step >= _STARTUP_STEPS:

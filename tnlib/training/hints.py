@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
+from tnlib.checkpoint.attachments import copy_of
+from tnlib.embeddings import Channels, FittedEmbedding, PerInput
+from tnlib.embeddings.combined import fit_new, n_samples_to_fit, unfitted
 from tnlib.modules import in_mode, unwrapped
 
 
@@ -20,7 +23,8 @@ class TrainingHints(Protocol):
         adapt_to: Gets some of its training inputs before the first step. In a ``Sequential``, only
             layers without weights or statistics may come before it.
         n_samples_to_adapt: How many samples that is, at most.
-        embedding: What the first layer applies to its input, which must lie in its ``domain``.
+        embedding: What the first layer applies to its input, which must lie in its ``domain``, and
+            may have NaN if it is a fitted one.
     """
 
     suggested_lr: float | None = None
@@ -47,7 +51,7 @@ def hints_of(module: nn.Module) -> TrainingHints:
     return cast(TrainingHints, _Reader(module))
 
 
-def adapt(model: nn.Module, sample: Callable[[int], object]) -> None:
+def adapt(model: nn.Module, sample: Callable[[int], Any]) -> None:
     """Call ``adapt_to``, with ``sample(count)`` as the model's input.
 
     Layers that learn would change the input of those after them, so the search ends at one.
@@ -55,7 +59,19 @@ def adapt(model: nn.Module, sample: Callable[[int], object]) -> None:
     model = unwrapped(model)
     if (hints := hints_of(model)).adapt_to is not None:
         hints.adapt_to(sample(hints.n_samples_to_adapt))
+    elif isinstance(model, Channels | FittedEmbedding | PerInput) and unfitted(model):
+        fit_new(model, sample(n_samples_to_fit(sample(1).numel())))
     elif type(model) is nn.Sequential:
         n_fixed = len(list(takewhile(lambda layer: not layer.state_dict(), list(model)[:-1])))
         with in_mode(model, False):
             adapt(model[n_fixed], lambda count: model[:n_fixed](sample(count)))
+
+
+def runnable(model: nn.Module, sample: Callable[[int], object]) -> nn.Module:
+    """Return the model, or if its embeddings are still to be fitted, a copy with that done.
+
+    So a call can be checked before anything changes.
+    """
+    if unfitted(model):
+        adapt(model := copy_of(model), sample)
+    return model

@@ -120,11 +120,14 @@ def _described(value: object) -> Any:
 
 def of_data(source: Source, held_out: Source | None, world: World, resume: bool) -> Settings:
     """Describe the samples of all processes. Those that they have in common count once."""
-    own = {
+    own: Settings = {
         "samples": source.n_samples,
         "data": _checksums(source, resume),
         "validation": held_out and _checksums(held_out, resume),
     }
+    own["sample weights"] = (
+        None if source.weights is None else f"checksum {checksum([source.weights]):08x}"
+    )
     found = {name: world.gathered(value) for name, value in own.items()}
     settings = {name: it[0] if it.count(it[0]) == len(it) else it for name, it in found.items()}
     return {**settings, "random generators": [type(it).__name__ for it in source.generators]}

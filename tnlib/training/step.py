@@ -48,13 +48,14 @@ class Stepper:
         """Return the outputs, their mean loss, and this process's term of the whole batch's loss."""
         if self.world.size == 1:
             output = call(self.forward, share.x)
-            loss = self.task.loss(output, share.y)
+            loss = self.task.loss(output, share.y, weights=share.sample_weights)
             return output, loss, loss
         with shared_statistics(self.model, share, self.world):
             output = call(self.forward, share.x)
         # With class weights, say, a batch's loss is no mean of its parts' losses.
-        whole = self.task.custom and whole_batch(output, share, self.world)
-        loss = self.task.loss(*(whole or (output, share.y)))
+        is_joint = self.task.custom is not None and not self.task.is_weighted
+        whole = whole_batch(output, share, self.world) if is_joint else None
+        loss = self.task.loss(*(whole or (output, share.y)), weights=share.sample_weights)
         return output, loss, loss if whole else loss * share.weight
 
     def _gradients(self, share: Share) -> tuple[Tensor, ...]:
@@ -77,11 +78,12 @@ class Stepper:
                 grad.mul_(factor).masked_fill_(~norm.isfinite(), 0)
         elif (size := norm.item()) > self.max_norm:
             torch._foreach_mul_(grads, self.max_norm / size)
-        return loss.detach(), self.task.n_correct(output, share.y), norm, output.detach()
+        n_correct = self.task.n_correct(output, share.y, share.sample_weights)
+        return loss.detach(), n_correct, norm, output.detach()
 
-    def __call__(self, share: Share) -> tuple[Tensor, Tensor]:
-        """Take a step. Returns the batch's mean loss and its number of correct answers."""
-        results: list[tuple[Tensor, Tensor]] = []
+    def __call__(self, share: Share) -> tuple[Tensor, Tensor, Tensor]:
+        """Take a step. Returns the batch's mean loss, its number of correct answers, and its outputs."""
+        results: list[tuple[Tensor, Tensor, Tensor]] = []
 
         def closure() -> Any:
             loss, n_correct, norm, output = self.gradients(share)
@@ -90,7 +92,7 @@ class Stepper:
                 self.check(share.x)
                 if not norm and not output.any() and loss > 0:
                     self._stop("the outputs and gradients are all zero", share.x)
-            results.append((loss, n_correct))
+            results.append((loss, n_correct, output))
             return loss
 
         self.optimizer.step(closure)

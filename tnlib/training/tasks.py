@@ -44,6 +44,7 @@ class Task:
         positions: For a label at each position of a sequence, its length in a first batch. ``shape``
             is then that of one position's outputs.
         teacher: Gives the targets of some inputs, if the data has none.
+        is_weighted: Whether samples have weights, so that ``custom`` gives a loss for each.
     """
 
     name: TaskName | None
@@ -53,6 +54,7 @@ class Task:
     are_logits: bool = True
     positions: int = 0
     teacher: Callable[[Inputs], Tensor] | None = None
+    is_weighted: bool = False
 
     @property
     def has_accuracy(self) -> bool:
@@ -106,7 +108,7 @@ class Task:
             "squared error, pass task='regression'"
         )
 
-    def _targets(self, output: Tensor, y: Tensor) -> Tensor:
+    def targets(self, output: Tensor, y: Tensor) -> Tensor:
         """Return targets as every loss gets them: int64 labels, or else shaped like the outputs."""
         if self._are_labels(y):
             return y.reshape(len(y)).long()
@@ -116,21 +118,37 @@ class Task:
                 return y.to(widened(output.dtype).to_real())
         return y.long() if y.dtype == torch.bool else y
 
-    def loss(self, output: Tensor, y: Any, smoothing: float = 0.0) -> Tensor:
-        """Return the mean loss of a batch. Labels may be smoothed towards the uniform."""
+    def loss(
+        self, output: Tensor, y: Any, smoothing: float = 0.0, weights: Tensor | None = None
+    ) -> Tensor:
+        """Return the mean loss of a batch, each sample's times its weight if it has one.
+
+        Labels may be smoothed towards the uniform.
+        """
         if self.positions:  # A batch may have no label at all.
             logits = output.flatten(0, 1).to(widened(output.dtype))
             total = functional.cross_entropy(logits, y.flatten(), reduction="sum")
             return total / (y != IGNORED).sum().clamp(min=1)
-        y = None if y is None else self._targets(output, y)
-        if self.custom is not None:
+        y = None if y is None else self.targets(output, y)
+        if self.custom is None:
+            output = output.to(widened(output.dtype))
+            loss = self._default_loss(output, y, smoothing, "mean" if weights is None else "none")
+        else:
             if y is not None and y.is_floating_point():
                 output = output.to(widened(output.dtype))
             loss = self.custom(output, y)
-            if loss.numel() != 1:
+            if self.is_weighted and loss.shape[:1] != output.shape[:1]:
+                raise ShapeError(
+                    "with sample_weight, the loss must be one for each sample, as with "
+                    f"reduction='none', got {tuple(loss.shape)}"
+                )
+            if not self.is_weighted and loss.numel() != 1:
                 raise ShapeError(f"the loss must be a mean over the batch, got {tuple(loss.shape)}")
-            return loss
-        output = output.to(widened(output.dtype))
+        if weights is not None:
+            loss = loss.reshape(len(weights), -1) * weights[:, None]
+        return loss.mean() if self.is_weighted or weights is not None else loss
+
+    def _default_loss(self, output: Tensor, y: Tensor, smoothing: float, reduction: str) -> Tensor:
         if not self.has_accuracy:
             if y.shape != output.shape:
                 raise ShapeError(
@@ -139,31 +157,41 @@ class Task:
                     "loss or task='classification'"
                 )
             error = output - y
-            return (error.abs() if error.is_complex() else error).square().mean()
+            squares = (error.abs() if error.is_complex() else error).square()
+            return squares.mean() if reduction == "mean" else squares
         if self.width == 1:
-            targets = y * (1 - smoothing) + smoothing / 2
+            targets = y * (1 - smoothing) + smoothing / 2 if smoothing else y
             logits = output.real if self.are_logits else output.real.logit(1e-7)
-            return functional.binary_cross_entropy_with_logits(logits, targets.to(logits))
+            return functional.binary_cross_entropy_with_logits(
+                logits, targets.to(logits), reduction=reduction
+            )
         labels = y if y.ndim == 1 else y.argmax(1)
-        return functional.cross_entropy(output.real, labels, label_smoothing=smoothing)
+        return functional.cross_entropy(
+            output.real, labels, label_smoothing=smoothing, reduction=reduction
+        )
 
-    def n_correct(self, output: Tensor, y: Any) -> Tensor:
-        output = output.detach().real
+    def n_correct(self, output: Tensor, y: Any, weights: Tensor | None = None) -> Tensor:
+        """Return the number of correct answers, or the sum of their samples' weights."""
         if not self.has_accuracy:
             return output.new_zeros((), dtype=torch.int64)
-        if self.positions:
-            return (output.argmax(2) == y).sum()
-        if self.width == 1:
-            guesses = output.reshape(len(y)) > (0 if self.are_logits else 0.5)
-            return (guesses == y.reshape(len(y))).sum()
-        if not self._are_labels(y):
-            return (output.argmax(1) == y.reshape(output.shape).to(output).argmax(1)).sum()
-        correct, labelled = output.argmax(1) == y.reshape(len(y)), self._labelled(y)
-        return (correct if labelled is None else correct & labelled.reshape(len(y))).sum()
+        correct = self._are_correct(output.detach().real, y)
+        return (correct if weights is None else correct * weights).sum()
 
-    def n_judged(self, y: Tensor | None, count: int) -> Tensor | int:
-        """Return how many answers count in a batch of so many samples: those with a label."""
+    def _are_correct(self, output: Tensor, y: Tensor) -> Tensor:
+        if self.positions:
+            return output.argmax(2) == y
+        if self.width == 1:
+            return (output.reshape(len(y)) > (0 if self.are_logits else 0.5)) == y.reshape(len(y))
+        if not self._are_labels(y):
+            return output.argmax(1) == y.reshape(output.shape).to(output).argmax(1)
+        correct, labelled = output.argmax(1) == y.reshape(len(y)), self._labelled(y)
+        return correct if labelled is None else correct & labelled.reshape(len(y))
+
+    def n_judged(self, y: Tensor | None, count: int, weights: Tensor | None) -> Tensor | int:
+        """Return how many answers count in a batch, or their weight: those with a label."""
         labelled = self._labelled(y)
+        if weights is not None:
+            return (weights if labelled is None else weights[labelled.flatten()]).sum()
         return count if labelled is None else labelled.sum()
 
     def within_memory(self, batch_size: int) -> int:
@@ -203,7 +231,13 @@ def infer_task(
     check_task_name(name)
     output, y = _first_outputs(model, source)
     are_logits = not (ends_in_sigmoid(model) or _is_among(loss, _OF_PROBABILITIES))
-    task = Task(name, tuple(output.shape[1:]), loss, are_logits=are_logits)
+    task = Task(
+        name,
+        tuple(output.shape[1:]),
+        loss,
+        are_logits=are_logits,
+        is_weighted=source.weights is not None,
+    )
     suggested = hints_of(unwrapped(model)).suggested_loss
     if loss is None and name is None and suggested is not None:
         task = replace(task, custom=suggested, converts=False)
@@ -218,6 +252,10 @@ def infer_task(
     if len(names := set(world.gathered(name))) > 1:  # One shard may hold only the counts 0 and 1.
         name = "regression" if "regression" in names else None
     task = replace(task, name=name)
+    if task.is_weighted and task.positions:
+        raise ValueError(
+            "sample_weight needs one target for each sample, not one for each position"
+        )
     if task.has_accuracy and task.width > 1 and len(task.shape) > 1:
         raise ShapeError(f"to classify, a sample needs a row of outputs, not {task.shape}")
     _check(task, output, y, source if isinstance(source, Tensors) else None)

@@ -34,8 +34,11 @@ def fuse_chains(program: Program) -> Program:
     for match in (match for own in matches for match in own):
         source = new.shared_input([match])
         weights = [value for value, _ in match.weights()]
-        if source is not None and all(it in new.value_map for it in (source, *weights)):
-            early[source, len(match.batch)].append(match)
+        features = match.features() if source is None else [source]
+        if all(it in new.value_map for it in (*features, *weights)):
+            # Separate features may have different batches, unless they lie in one einsum.
+            key = (id(match.step), match.batch) if source is None else (source, len(match.batch))
+            early[key].append(match)
     for group in early.values():
         new.emit_chain(group, passes_weights=True)
     for step, own in zip(program.steps, matches, strict=True):

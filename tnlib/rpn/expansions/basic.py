@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler.layouts import IndexTable
-from tnlib.embeddings import harmonics
+from tnlib.embeddings.functions import harmonics
 from tnlib.errors import ShapeError
 from tnlib.kernels.dense import indices
 from tnlib.rpn.expansions.base import MOST_ORDER, MOST_TERMS, Expansion, Structure, check_in_range

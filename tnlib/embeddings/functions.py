@@ -1,13 +1,9 @@
-"""Maps from each input value to a small vector, as functions and as modules.
-
-The functions take any shape, and put the new axis at ``axis``. The modules put it last, and are what
-a model's ``embedding=`` takes.
-"""
+"""Embeddings as functions. They take any shape, and put the new axis at ``axis``."""
 
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tnlib.kernels.modes import can_read, is_capturing, peak, transforming
 from tnlib.sizes import positive
@@ -15,7 +11,7 @@ from tnlib.sizes import positive
 MOST_COMPONENTS = 1024
 
 
-def _check_size(name: str, size: int, least: int = 1) -> int:
+def check_size(name: str, size: int, least: int = 1) -> int:
     return size if size == least else positive(name, size, MOST_COMPONENTS)
 
 
@@ -32,7 +28,7 @@ def refuse_in_graph(is_bad: Tensor, message: str) -> None:
         torch._assert_async(~is_bad.any(), message)
 
 
-def _check_range(data: Tensor, high: float, what: str) -> None:
+def check_range(data: Tensor, high: float, what: str) -> None:
     if not can_read(data):
         refuse_in_graph((data < 0) | (data > high), f"{what} takes values in [0, {high}]")
     elif data.numel():
@@ -42,7 +38,7 @@ def _check_range(data: Tensor, high: float, what: str) -> None:
         else:
             low, top = [end.item() for end in data.aminmax()]
         if math.isnan(low):
-            _check_range(data.nan_to_num(), high, what)
+            check_range(data.nan_to_num(), high, what)
         elif low < 0 or top > high:
             raise ValueError(f"{what} takes values in [0, {high}], got values from {low} to {top}")
 
@@ -66,7 +62,7 @@ def poly(data: Tensor, degree: int = 2, axis: int = -1) -> Tensor:
         >>> poly(torch.tensor([0.5]))
         tensor([[1.0000, 0.5000, 0.2500]])
     """
-    return torch.stack(_powers(check_tensor(data), _check_size("degree", degree, 0)), axis)
+    return torch.stack(_powers(check_tensor(data), check_size("degree", degree, 0)), axis)
 
 
 def add_ones(data: Tensor, axis: int = -1) -> Tensor:
@@ -84,7 +80,7 @@ def unit(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
         tensor([[1.0000, 0.0000],
                 [0.7071, 0.7071]])
     """
-    angle, degree = check_tensor(data) * (math.pi / 2), _check_size("dim", dim) - 1
+    angle, degree = check_tensor(data) * (math.pi / 2), check_size("dim", dim) - 1
     cos, sin = _powers(angle.cos(), degree), _powers(angle.sin(), degree)
     inner = [math.comb(degree, k) ** 0.5 * cos[degree - k] * sin[k] for k in range(1, degree)]
     return torch.stack([cos[degree], *inner, sin[degree]][:dim], axis)
@@ -98,7 +94,7 @@ def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
 
 def fourier(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the first ``dim`` of ``1, √2 cos(2πx), √2 sin(2πx), √2 cos(4πx), ...``."""
-    waves = harmonics(check_tensor(data), _check_size("dim", dim) // 2, 1.0)[: dim - 1]
+    waves = harmonics(check_tensor(data), check_size("dim", dim) // 2, 1.0)[: dim - 1]
     ones = torch.ones_like(waves[0] if waves else data * 1.0)
     return torch.stack([ones, *[wave.mul_(math.sqrt(2)) for wave in waves]], axis)
 
@@ -111,9 +107,9 @@ def discretize(data: Tensor, level: int, base: int = 2, axis: int = -1) -> Tenso
         tensor([[1., 0., 1.],
                 [1., 1., 1.]])
     """
-    _check_range(check_tensor(data), 1, "discretize")
-    _check_size("base", base)
-    scales = [float(base) ** (i + 1) for i in range(_check_size("level", level))]
+    check_range(check_tensor(data), 1, "discretize")
+    check_size("base", base)
+    scales = [float(base) ** (i + 1) for i in range(check_size("level", level))]
     digits = torch.stack([(data.detach() * it).floor_().remainder_(base) for it in scales], axis)
     return digits.masked_fill_((data >= 1).unsqueeze(axis), base - 1)
 
@@ -122,74 +118,5 @@ def basis(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     """Return the one-hot vector of each integer from 0 to ``dim - 1``, as int64."""
     if check_tensor(data).is_floating_point() or data.is_complex():
         raise TypeError(f"basis takes integers, got {data.dtype}; see discretize, or Basis")
-    _check_range(data, _check_size("dim", dim) - 1, "basis")
+    check_range(data, check_size("dim", dim) - 1, "basis")
     return torch.stack([data == k for k in range(dim)], axis).long()
-
-
-class Embedding(nn.Module):
-    """An embedding as a module: from values of any shape to ``(*shape, dim)``.
-
-    Attributes:
-        dim: The number of components.
-        domain: The range of values for which it is meant, if it has one. ``fit`` checks it.
-    """
-
-    domain: tuple[float, float] | None = None
-
-    def __init__(self, dim: int = 2) -> None:
-        super().__init__()
-        self.dim = _check_size("dim", dim)
-
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}"
-
-
-class Poly(Embedding):
-    """The module form of ``poly``."""
-
-    def __init__(self, degree: int = 2) -> None:
-        super().__init__(_check_size("degree", degree, 0) + 1)
-        self.degree = degree
-
-    def forward(self, x: Tensor) -> Tensor:
-        return poly(x, self.degree)
-
-    def extra_repr(self) -> str:
-        return f"degree={self.degree}"
-
-
-class AddOnes(Poly):
-    """The module form of ``add_ones``."""
-
-    def __init__(self) -> None:
-        super().__init__(1)
-
-
-class Unit(Embedding):
-    """The module form of ``unit``."""
-
-    domain = (0.0, 1.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return unit(x, self.dim)
-
-
-class Fourier(Embedding):
-    """The module form of ``fourier``."""
-
-    domain = (0.0, 1.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return fourier(x, self.dim)
-
-
-class Basis(Embedding):
-    """One-hot vectors: of integers below ``dim``, or of the ``dim`` equal bins of [0, 1]."""
-
-    domain = (0.0, 1.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return basis(x, self.dim)
-        _check_range(x, 1, "Basis")
-        return one_hot((x.detach() * self.dim).floor().clamp(0, self.dim - 1), self.dim)

@@ -1,0 +1,6 @@
+"""Matrix product states as scikit-learn estimators, for tables and series."""
+
+from tnlib.estimators.supervised import MPSClassifier, MPSRegressor
+from tnlib.estimators.table import TableEstimator
+
+__all__ = ["MPSClassifier", "MPSRegressor", "TableEstimator"]
