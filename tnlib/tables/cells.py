@@ -127,7 +127,7 @@ class Cells:
         pairs = [(int(it[1]), int(it[3])) for it in map(_YEAR_LAST.fullmatch, texts) if it]
         day_first, day_second = [any(pair[i] > 12 for pair in pairs) for i in (0, 1)]
         is_clear = day_first != day_second or all(a == b for a, b in pairs)
-        values = {}
+        values = dict[str, float]()
         for form, first in ((_CLEAR_DATE, False), (_YEAR_LAST, day_first)):
             own = pd.Series(list(filter(form.fullmatch, texts)), dtype=object)
             parsed = pd.to_datetime(own, errors="coerce", dayfirst=first, utc=True, format="mixed")
