@@ -81,8 +81,8 @@ def mat_to_mpo(
 
 def _distinct(ids: Sequence[Tensor]) -> list[Tensor]:
     """Return, for each length, the first sample with each distinct start of that length."""
-    groups, found = torch.zeros_like(ids[0]), [torch.zeros(1, dtype=torch.int64)]
-    positions = torch.arange(len(groups))
+    groups, found = torch.zeros_like(ids[0]), [ids[0].new_zeros(1)]
+    positions = torch.arange(len(groups), device="cpu")
     for column in ids:
         groups = (groups * len(groups) + column).unique(return_inverse=True)[1]
         firsts = positions.new_full((int(groups.max()) + 1,), len(groups))
@@ -94,9 +94,10 @@ def _default_domain(values: Tensor, count: int) -> Tensor:
     """Return ``count`` points that span one feature's samples."""
     if values.ndim == 1 and values.is_floating_point():
         low, high = float(values.min()), float(values.max())
-        return torch.linspace(low, high, count, dtype=values.dtype)
+        return torch.linspace(low, high, count, dtype=values.dtype, device="cpu")
     distinct = values.unique(dim=0)
-    return distinct[torch.linspace(0, len(distinct) - 1, min(count, len(distinct))).long()]
+    positions = torch.linspace(0, len(distinct) - 1, min(count, len(distinct)), device="cpu")
+    return distinct[positions.long()]
 
 
 @dataclass
@@ -210,7 +211,7 @@ def tt_rss(
         cores = compact([core.to(dtype) for core in bar], "obc")
         if not return_info:
             return cores
-        model = MPS(tensors=cores, out_features=outputs)
+        model = MPS(tensors=cores, out_features=outputs, device="cpu")
         found = model(vectors.to(dtype)).view(targets.shape)
         error = relative_distance(exact(targets), exact(found))
     return cores, {"total_time": time.perf_counter() - started, "val_eps": error}
@@ -240,7 +241,7 @@ def _cores(
         chosen = chosen.expand(len(rows), len(columns))
         if given is None:
             span = sketch.grid(rows, site, None, columns, chosen)
-            own = torch.eye(span.shape[1])[labels]
+            own = torch.eye(span.shape[1], device="cpu")[labels]
         else:
             feature, points, basis = given
             span, own = sketch.grid(rows, feature, points, columns, chosen), vectors[:, feature]

@@ -321,9 +321,8 @@ def test_a_captured_step_trains_like_an_ordinary_one(build, digits, monkeypatch)
     other = copy.deepcopy(model)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     captured = tn.fit(model, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET)
-    monkeypatch.setattr("tnlib.training.step.can_capture", lambda model: False)
     assert captured.loss == pytest.approx(
-        tn.fit(other, digits.train, epochs=2, lr=1e-4, seed=0, **QUIET).loss, 0.02
+        tn.fit(other, digits.train, epochs=2, lr=1e-4, seed=0, cuda_graph=False, **QUIET).loss, 0.02
     )
     assert len(replays) > 50
 

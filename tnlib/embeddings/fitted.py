@@ -7,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from tnlib.devices import as_tensor
 from tnlib.embeddings.fixed import Embedding
 from tnlib.embeddings.functions import MOST_COMPONENTS, check_size, check_tensor
 from tnlib.errors import ShapeError
@@ -46,7 +47,7 @@ class FittedEmbedding(Embedding):
 
     def fit(self: Fitted, x: Tensor, sample_weight: ArrayLike | None = None) -> Fitted:
         """Learn each column of ``(sample, input)``, or from ``(sample,)`` one rule for all inputs."""
-        x = torch.as_tensor(x).detach()
+        x = as_tensor(x).detach()
         if x.is_complex() or x.isinf().any() or not x.numel():
             raise ValueError(
                 f"{self} is fitted to real values that are finite or NaN, and needs some"

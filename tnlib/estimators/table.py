@@ -14,6 +14,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
+from tnlib.devices import cpu_by_default
 from tnlib.estimators import members
 from tnlib.estimators.members import Recipe
 from tnlib.estimators.rows import Rows
@@ -129,11 +130,12 @@ class TableEstimator(BaseEstimator):
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """Meanwhile, draw from ``random_state``, and leave torch's own generator alone."""
+        """Meanwhile, work on the CPU and draw from ``random_state``. Torch's generator stays."""
         with (
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.autocast("cpu", enabled=False),
+            cpu_by_default(),
         ):
             torch.default_generator.manual_seed(
                 check_random_state(self.random_state).randint(2**31 - 1)

@@ -13,6 +13,7 @@ import torch
 from scipy.special import roots_legendre
 from torch import Tensor
 
+from tnlib.devices import as_tensor
 from tnlib.embeddings import Channels
 from tnlib.interpret.multilinear import Multilinear
 from tnlib.interpret.subject import MOST_ELEMENTS, Subject, subject_of
@@ -74,7 +75,7 @@ def _integrated(term: Multilinear, x: Inputs, mean: Tensor, outputs: Sequence[in
     """Integrate the gradient along the line from the mean to each sample, as Owen's theorem allows."""
     steps = term.embed(x) - mean
     rule, totals = (
-        torch.tensor(_quadrature(len(term.dims))).to(steps),
+        torch.tensor(_quadrature(len(term.dims)), dtype=steps.dtype, device=steps.device),
         steps.new_zeros(len(outputs), steps.numel()),
     )
     for points, weights in rule.split(max(1, MOST_ELEMENTS // steps.numel()), 1):
@@ -100,7 +101,7 @@ def _changes(
         torch.stack([term.by_input(it * (own - mean)) for it in term.gradients(own, outputs)], 2)
         for term, own, mean in zip(subject.terms, vectors, means, strict=True)
     )
-    changes = subject.scaled(torch.as_tensor(total), outputs)
+    changes = subject.scaled(as_tensor(total), outputs)
     # Adding one number to all of a classifier's logits changes nothing.
     return changes - changes.mean(2, True) if subject.classifies and len(outputs) > 1 else changes
 

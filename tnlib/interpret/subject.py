@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from tnlib.devices import as_tensor
 from tnlib.embeddings import Categories, FittedEmbedding, PerInput
 from tnlib.embeddings.combined import leaves
 from tnlib.interpret.multilinear import terms_of
@@ -72,7 +73,7 @@ class Subject:
 
     def grid(self, position: int, values: Any) -> Tensor:
         """Return the values that a user gives for an input, as the model takes them."""
-        return torch.as_tensor(values)
+        return as_tensor(values)
 
     def scaled(self, changes: Tensor, outputs: Sequence[int]) -> Tensor:
         """Return changes of the model's outputs, along the last axis, in the user's units."""
@@ -115,10 +116,10 @@ class EstimatorSubject(Subject):
             raise ValueError(
                 f"the model knows no {given[np.isnan(inputs)].iloc[0]!r} in column {given.name!r}"
             )
-        return torch.tensor(inputs)
+        return torch.tensor(inputs, device="cpu")
 
     def scaled(self, changes: Tensor, outputs: Sequence[int]) -> Tensor:
-        return changes.cpu() * torch.tensor(self.estimator.output_scale_[list(outputs)])
+        return changes.cpu() * as_tensor(self.estimator.output_scale_[list(outputs)])
 
     def of_outputs(self, outputs: Tensor) -> Any:
         return outputs.cpu().numpy() * self.estimator.output_scale_ + self.estimator.output_shift_

@@ -1,6 +1,7 @@
 """Launching Numba kernels without disturbing torch."""
 
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from ctypes import addressof, c_char
@@ -26,6 +27,20 @@ MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 _pool = threading.Lock()
 _importing_process = os.getpid()
 _addresses: dict[tuple[Dispatcher, np.dtype], int] = {}
+
+
+def _avoid_a_second_openmp() -> None:
+    """On macOS, torch brings its own OpenMP, and the process aborts if Numba starts another copy.
+
+    Numba's work queue is always there. A user's choice of a layer still wins.
+    """
+    is_chosen = "NUMBA_THREADING_LAYER_PRIORITY" in os.environ
+    if sys.platform == "darwin" and not is_chosen:
+        numba.config.reload_config()  # Else a variable set since the import would undo this.
+        numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
+
+
+_avoid_a_second_openmp()  # Loading a parallel kernel already starts the pool.
 
 
 def n_threads() -> int:

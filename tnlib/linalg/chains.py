@@ -127,7 +127,7 @@ def with_random_signs(cores: Sequence[Tensor]) -> Cores:
     """Return the same chain, with a random sign on each direction of its inner bonds."""
     cores = list(cores)
     for i in range(len(cores) - 1):
-        signs = torch.randint(2, cores[i].shape[2:]) * 2 - 1
+        signs = torch.randint(2, cores[i].shape[2:], device=cores[i].device) * 2 - 1
         cores[i], cores[i + 1] = cores[i] * signs, cores[i + 1] * signs[:, None, None]
     return cores
 
@@ -156,7 +156,7 @@ def relative_error(original: Sequence[Tensor], other: Sequence[Tensor]) -> float
     (first, first_logs, _), (second, second_logs, _) = conditioned(original), conditioned(other)
     both, scales = (first, second), (first_logs, second_logs)
     # The left states of each, as (basis, the direction in which a ring started, bond).
-    states = [torch.eye(len(cores[0]), dtype=cores[0].dtype)[None] for cores in both]
+    states = [torch.eye(len(cores[0]), dtype=cores[0].dtype, device="cpu")[None] for cores in both]
     for pair in zip(*both, strict=True):
         longer = []
         for state, core, logs in zip(states, pair, scales, strict=True):

@@ -75,8 +75,8 @@ def advanced(gram: Tensor, exponents: Tensor, core: Tensor) -> tuple[Tensor, Ten
 
 def _left_exponents(cores: Sequence[Tensor], start: Tensor | None = None) -> list[Tensor]:
     """Return the exponents of the left states at each bond, both outer ones included."""
-    gram = torch.eye(len(cores[0]), dtype=cores[0].dtype)
-    found = [torch.zeros(len(gram), dtype=torch.float64) if start is None else start]
+    gram = torch.eye(len(cores[0]), dtype=cores[0].dtype, device="cpu")
+    found = [torch.zeros(len(gram), dtype=torch.float64, device="cpu") if start is None else start]
     for core in cores:
         gram, exponents = advanced(gram, found[-1], core.detach())
         found.append(exponents)

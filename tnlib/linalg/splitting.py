@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler.ops import Side, SplitMode
+from tnlib.devices import for_norms
 from tnlib.kernels.modes import can_inspect, transforming
 
 MODES: tuple[SplitMode, ...] = get_args(SplitMode)
@@ -233,7 +234,7 @@ def split_tensor(
 def _norms(core: Tensor, dim: tuple[int, ...]) -> Tensor:
     """Return norms along ``dim``, also where the squares are out of range."""
     peaks = core.detach().abs().amax(dim, keepdim=True).clamp(min=torch.finfo(core.dtype).tiny)
-    return torch.linalg.vector_norm(core.detach() / peaks, dim=dim, keepdim=True) * peaks
+    return torch.linalg.vector_norm(for_norms(core.detach()) / peaks, dim=dim, keepdim=True) * peaks
 
 
 def tensor_train(

@@ -40,7 +40,7 @@ def _balanced(cores: Cores, counts: list[int]) -> tuple[Cores, Cores, float]:
     stacks, exponents, grams = Cores(), Cores(), None
     for start, stop in pairwise([0, *accumulate(counts)]):
         stack = _stacked(cores[start:stop])
-        flat, incoming = stack.flatten(1, -2), torch.zeros(len(stack), 1, 1, dtype=torch.float64)
+        flat, incoming = stack.flatten(1, -2), stack.real.new_zeros(len(stack), 1, 1)
         for below in exponents[-1].view(len(stack), stack.ndim - 2, -1).unbind(1) if stacks else ():
             incoming = (incoming + below[:, None]).view(len(stack), -1, 1)
         bounds = (incoming + flat.abs().log2().ceil()).amax(1)
@@ -56,7 +56,7 @@ def _balanced(cores: Cores, counts: list[int]) -> tuple[Cores, Cores, float]:
 
 def _weights(balanced: Cores) -> Cores:
     """Return about how much each direction adds to the tree's norm, as ``(core, output)``."""
-    weights = [torch.ones(1, balanced[-1].shape[-1], dtype=torch.float64)]
+    weights = [balanced[-1].real.new_ones(1, balanced[-1].shape[-1])]
     for stack in balanced[:0:-1]:
         weighted = (stack.flatten(1, -2) * weights[0][:, None]).view(stack.shape)
         norms = [weighted.movedim(i, 1).flatten(2).norm(dim=2) for i in range(1, stack.ndim - 1)]
@@ -87,7 +87,7 @@ def canonical_form(
         following = parent * weights[j][: parent.shape[-1]] if is_lopsided else parent
         cores[i], rest = chains.split_off(cores[i], following.flatten(1), rule, log_scale + lacking)
         if random_signs:
-            signs = torch.randint(2, (len(rest),)) * 2 - 1
+            signs = torch.randint(2, (len(rest),), device="cpu") * 2 - 1
             cores[i], rest = cores[i] * signs, rest * signs[:, None]
         parent, log = scales.normalized(chains.absorb(rest, parent))
         cores[j], logs[j] = parent.movedim(0, axis), lacking + log

@@ -140,7 +140,9 @@ class Chain(EmbeddedNetwork):
     def _by_node(self, cores: Sequence[Tensor]) -> dict[Node, Tensor]:
         """Return the tensor of each node: these cores, and boundary vectors ``(1, 0, ...)``."""
         ends = {self._left_node: cores[0].shape[0], self._right_node: cores[-1].shape[2]}
-        vectors = {node: torch.eye(1, n).to(cores[0])[0] for node, n in ends.items() if node}
+        vectors = {
+            node: torch.eye(1, n, device="cpu").to(cores[0])[0] for node, n in ends.items() if node
+        }
         return dict(zip(self._mats_env, cores, strict=True)) | vectors
 
     @property

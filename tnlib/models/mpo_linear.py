@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of, saved
+from tnlib.devices import cpu_by_default
 from tnlib.embeddings.functions import check_tensor
 from tnlib.errors import ShapeError
 from tnlib.graph import Edge, Node, TensorNetwork
@@ -111,7 +112,7 @@ class MPOLinear(TensorNetwork):
         if not weight.isfinite().all():
             raise ValueError("the layer has weights that are NaN or infinite")
         n_outputs, n_inputs = weight.shape
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), cpu_by_default():
             layer = cls(n_inputs, n_outputs, has_bias, dtype=weight.dtype, rank=1, **options)
         inputs, outputs, count = layer.in_shape, layer.out_shape, len(layer.cores)
         margins = (0, math.prod(inputs) - n_inputs, 0, math.prod(outputs) - n_outputs)

@@ -29,6 +29,8 @@ from tnlib.models.starts import ChainStart, InputSummary
 from tnlib.modules import check_finite
 from tnlib.sizes import MOST_SITES, Sizes, per_site, positive, single, span
 
+_MOST_OPEN_ON_APPLE = 6  # Two axes each, and four for a ring's bonds. That device allows 16.
+
 
 class MPS(Chain, PrunableInputs):
     """A matrix product state, whose sites take inputs or stay open as outputs.
@@ -314,6 +316,8 @@ class MPS(Chain, PrunableInputs):
     def reduced_density(self, trace_sites: Sequence[int] = (), renormalize: bool = True) -> Tensor:
         """Return the density matrix of the other sites: their ket axes, then their bra axes.
 
+        For a model on Apple's device, that of more than 6 sites is on the CPU.
+
         Args:
             trace_sites: The sites to trace out.
             renormalize: Whether to scale it to trace 1.
@@ -322,7 +326,11 @@ class MPS(Chain, PrunableInputs):
         kept, traced = _input_sites(self.n_features, None, trace_sites), sorted(set(trace_sites))
         if len(kept) > 12:
             raise ValueError(f"at most 12 sites can stay, got {len(kept)}")
-        density = self._replay("_transfer", None, None, traced, "unit" if renormalize else "value")
+        state = self
+        if len(kept) > _MOST_OPEN_ON_APPLE and self.device.type == "mps":
+            tensors = [*self.parameters(), *self.buffers()]
+            state = copy.deepcopy(self, {id(it): it.cpu() for it in tensors})  # Gradients pass.
+        density = state._replay("_transfer", None, None, traced, "unit" if renormalize else "value")
         side = math.isqrt(density.numel())
         return density / density.reshape(side, side).diagonal().sum() if renormalize else density
 

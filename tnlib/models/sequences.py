@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tnlib.devices import as_tensor
 from tnlib.embeddings import Channels
 from tnlib.embeddings.functions import check_range, check_tensor
 from tnlib.errors import ShapeError
@@ -79,12 +80,12 @@ def sequences_in(data: object, chain: "UMPS") -> Sequences | None:
     if isinstance(data, Mapping):
         if data.keys() != {"values", "lengths"} or _length(chain, data["values"]) is None:
             raise ShapeError("expected a batch of padded sequences as 'values', and 'lengths'")
-        x, lengths = data["values"], torch.as_tensor(data["lengths"])
+        x, lengths = data["values"], as_tensor(data["lengths"])
     elif isinstance(data, Tensor) and (length := _length(chain, data)) not in (
         None,
         chain.n_inputs,
     ):
-        x, lengths = data, torch.tensor(length).expand(len(data))
+        x, lengths = data, torch.tensor(length, device="cpu").expand(len(data))
     else:
         return None
     length = positive("the length of a sequence", _length(chain, x), MOST_SITES)

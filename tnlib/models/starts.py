@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tnlib.devices import for_norms
 from tnlib.graph import fills
 from tnlib.linalg.chains import exact
 from tnlib.models.input_weights import divided
@@ -175,7 +176,7 @@ class ChainStart:
         (left, phys, right), center = live.shape, self.center
         sides = (left * phys, right) if site < center else (left, phys * right)
         values = noise(live.shape, 1.0, core) if site == center else _haar(1, *sides, core)
-        values = values / values.norm() if site == center else values
+        values = values / torch.linalg.vector_norm(for_norms(values)) if site == center else values
         live.copy_(values.reshape(live.shape) * math.sqrt(phys))
         return core
 

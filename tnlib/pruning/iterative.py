@@ -29,6 +29,7 @@ from tnlib.training.trainer import fit
 
 _SMALLEST_STEP = 0.95  # A search ends when not even this share of the size is good enough.
 _FIT_OPTIONS = {"lr", "optimizer", "scheduler", "max_grad_norm", "patience", "augment", "seed"}
+_FIT_OPTIONS |= {"cuda_graph"}
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ def prune_and_retrain(
         max_drop = 0.005
     has_floor = (min_accuracy, max_drop) != (None, None)
     world, best = current_world(), floors.working_copy(model, device)
+    world.spread(best)
     whole = as_source(data, best, batch_size)
     if teacher and loss is None and whole.sample(1)[1] is None and not suggests_loss(best):
         teacher = best if teacher is True else teacher

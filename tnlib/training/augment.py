@@ -39,7 +39,10 @@ class RandomWarp:
         if self.flip:
             maps[:, 0] *= torch.randint(2, (len(x), 1), device=x.device) * 2 - 1
         grid = functional.affine_grid(maps, list(images.shape), align_corners=False)
-        warped = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        # The same as padding_mode="border", which Apple's device lacks.
+        for coordinates, length in zip(grid.unbind(-1), size[::-1], strict=True):
+            coordinates.clamp_(1 / length - 1, 1 - 1 / length)
+        warped = functional.grid_sample(images, grid, align_corners=False)
         return warped.clamp(x.min(), x.max()).view(x.shape)  # Rounding must not leave the range.
 
 

@@ -1,89 +1,203 @@
 """Replays the forward and backward pass of a step as one CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from tnlib.modules import device_of
+from tnlib.training import rng
 from tnlib.training.distributed import Share
-from tnlib.training.hints import hints_of
 
 Results = tuple[Tensor, ...]
 _WARM_UP_STEPS = 3
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def can_capture(model: nn.Module) -> bool:
-    """Return whether a model is on CUDA and runs only code that is the same on every call."""
-    return device_of(model).type == "cuda" and all(
-        type(module).__module__.startswith(("tnlib.", "torch.nn."))
-        and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-        and isinstance(hints_of(module).embedding, nn.Module | None)
+def _is_known(code: object) -> bool:
+    """Return whether a class or a function is tnlib's or torch's."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] in ("tnlib", "torch")
+
+
+def _is_fixed(module: nn.Module) -> bool:
+    return (
+        _is_known(type_before_parametrizations(module))
+        and all(_is_known(value) for value in vars(module).values() if callable(value))
+        and not any(getattr(module, hooks) for hooks in _MODULE_HOOKS)
+        and not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
+        and "_orig_mod" not in module._modules  # torch.compile has graphs of its own.
         and getattr(module, "momentum", 0) is not None  # Batch norm then counts on the host.
-        for module in model.modules()
     )
 
 
+def can_capture(model: nn.Module) -> bool:
+    """Return whether a model runs only code that is the same on every call, and none of a user's."""
+    return (
+        all(map(_is_fixed, model.modules()))
+        and not any(getattr(it, hooks) for it in model.parameters() for hooks in _TENSOR_HOOKS)
+        and not nn.modules.module._has_any_global_hook()
+    )
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Allow for sums whose order differs from run to run."""
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
+        return torch.equal(found, expected)
+    size = float(expected.abs().nan_to_num(posinf=0.0).max())
+    margin = torch.finfo(expected.dtype).eps ** 0.5 * size
+    return torch.allclose(found, expected, rtol=0, atol=margin, equal_nan=True)
+
+
+@contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    """Afterwards, put back the generators that dropout draws from, and buffers such as statistics."""
+    device, buffers = device_of(model), [(it, it.clone()) for it in model.buffers()]
+    generators = rng.snapshot(device, ())
+    try:
+        yield
+    finally:
+        rng.restore(generators, device, ())
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+
+
 class Captured:
-    """Wraps ``gradients(share)``. Batches of the first one's shape replay a graph.
+    """Wraps ``gradients(share)`` for a model on CUDA. Batches of the first one's shape replay a graph.
 
     The first steps run as usual. If the last of them waits for the device, as an SVD does, or one
-    leaves the dtype's range, the model cannot be captured and all later steps run as usual too.
+    leaves the dtype's range, all later steps run as usual too. So they do, after a warning, if
+    capturing raises, or if the graph's first step differs from an ordinary one on the same batch.
     """
 
-    def __init__(self, gradients: Callable[[Share], Results], parameters: Sequence[Tensor]) -> None:
-        self.gradients, self.parameters = gradients, parameters
-        self.inputs: tuple[Tensor, ...] = ()
+    def __init__(
+        self, gradients: Callable[[Share], Results], model: nn.Module, parameters: Sequence[Tensor]
+    ) -> None:
+        self.gradients, self.model, self.parameters = gradients, model, parameters
+        self.shown: set[str] = set()
+        self.is_off = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Start anew, since the model may have been changed."""
+        self.is_off = self.is_off or not can_capture(self.model)
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.n_warm, self.waits = 0, False
+        self.inputs: Results = ()
+        self.results: Results = ()
+        self.grads: list[Tensor | None] = []
+        self.n_warm = 0
 
     def __call__(self, share: Share) -> Results:
         x, y = share.x, share.y
-        if self.waits or not isinstance(x, Tensor) or y is None or share.sample_weights is not None:
+        if self.is_off or not isinstance(x, Tensor) or y is None:
             return self.gradients(share)
-        self.inputs = self.inputs or (torch.empty_like(x), torch.empty_like(y))
-        if (x.shape, y.shape) != tuple(fixed.shape for fixed in self.inputs):
+        if not self.inputs:  # Kernels may wait for the device on their first use.
+            self.inputs = torch.empty_like(x), torch.empty_like(y)
+            return self.gradients(share)
+        fits = (x.shape, y.shape) == tuple(fixed.shape for fixed in self.inputs)
+        if not fits or share.sample_weights is not None:
             return self.gradients(share)
         for fixed, given in zip(self.inputs, (x, y), strict=True):
             fixed.copy_(given)
         with torch.cuda.device(x.device):
-            if self.n_warm < _WARM_UP_STEPS:
-                return self._warm_up()
-            if self.graph is None:
-                self.graph = self._capture()
-            self.graph.replay()
-        for parameter, grad in zip(self.parameters, self.grads, strict=True):
-            parameter.grad = grad  # A batch of another shape may have replaced it.
-        return tuple(result.clone() for result in self.results)
+            if self.graph is not None:
+                return self._replay(self.graph)
+            return self._warm_up() if self.n_warm < _WARM_UP_STEPS else self._prove()
 
     def _on_fixed_inputs(self) -> Results:
         x, y = self.inputs
         return self.gradients(Share(x, y, len(x)))
 
     def _warm_up(self) -> Results:
+        if not self.n_warm:
+            self.stream = torch.cuda.Stream()  # On the model's device, which is the current one.
         self.n_warm += 1
-        side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                results = self._on_fixed_inputs()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream), self._noting_waits() as waits:
+            results = self._on_fixed_inputs()
         torch.cuda.synchronize()
-        if self.n_warm == _WARM_UP_STEPS:
-            self.waits = any("called a synchronizing" in str(item.message) for item in caught)
+        self.is_off = bool(waits) and self.n_warm == _WARM_UP_STEPS
         if all(result.isfinite().all() for result in results):
             return results
-        self.waits = True  # A plan that may not wait cannot run again in a wider dtype.
+        self.is_off = True  # A plan that may not wait cannot run again in a wider dtype.
         return self._on_fixed_inputs()
+
+    @contextmanager
+    def _noting_waits(self) -> Iterator[list[str]]:
+        """Collect torch's warnings about waiting for the device, and show each other one once."""
+        waits: list[str] = []
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", ".*called a synchronizing")
+                warnings.filterwarnings("ignore", "Synchronization debug mode")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    yield waits
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+        finally:
+            for it in caught:
+                if "called a synchronizing" in (text := str(it.message)):
+                    waits.append(text)
+                elif text not in self.shown:
+                    self.shown.add(text)
+                    warnings.showwarning(it.message, it.category, it.filename, it.lineno)
+
+    def _prove(self) -> Results:
+        """Take an ordinary step, and keep a graph only if it gives the same from the same state."""
+        try:
+            with _undone(self.model):
+                graph = self._capture()
+            with _undone(self.model):
+                found = self._effects(self._replay(graph))
+        except Exception as error:  # If it is the model's own, the ordinary step raises it again.
+            results, first_line = self._on_fixed_inputs(), str(error).partition("\n")[0]
+            self._give_up(f"capturing it raised {type(error).__name__}: {first_line}")
+            return results
+        results = self._on_fixed_inputs()
+        expected = self._effects(results)
+        if len(found) == len(expected) and all(map(_agree, found, expected)):
+            self.graph = graph
+        else:
+            self._give_up("its results differ from those of an ordinary step")
+        return results
+
+    def _effects(self, results: Results) -> list[Tensor]:
+        """Return copies of all that a step gave. Gradients are joined, as some may be mere noise."""
+        grads = [it.grad.flatten() for it in self.parameters if it.grad is not None]
+        return [*results, torch.cat(grads), *[it.detach().clone() for it in self.model.buffers()]]
+
+    def _give_up(self, reason: str) -> None:
+        self.is_off = True
+        self.reset()
+        message = (
+            f"fit goes on without a CUDA graph, as {reason}. To skip it, pass cuda_graph=False"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's, may go on using the device meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self.results = self._on_fixed_inputs()
+        capture = torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local")
+        try:
+            # A capture that fails does not switch back from its stream by itself.
+            with torch.cuda.stream(self.stream), capture:
+                self.results = self._on_fixed_inputs()
+        except Exception:
+            # It may also leave the generator marked as capturing, which a copy of its state is not.
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
         self.grads = [parameter.grad for parameter in self.parameters]
         return graph
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> Results:
+        graph.replay()
+        for parameter, grad in zip(self.parameters, self.grads, strict=True):
+            parameter.grad = grad  # An ordinary step may have replaced it.
+        return tuple(result.clone() for result in self.results)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from tnlib.modules import device_of
 from tnlib.training.batches import Inputs, checksum, length, select, tensors_of
 from tnlib.training.conversion import as_weights
 from tnlib.training.data import Check, Source
@@ -55,6 +56,12 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def spread(self, model: nn.Module) -> None:
+        """Move a model to this process's GPU if all have it on the same one, as after ``.cuda()``."""
+        device = device_of(model)
+        if self.size > 1 and len(set(self.gathered(device))) == 1 and device.type == "cuda":
+            model.to(torch.device("cuda", torch.cuda.current_device()))
+
 
 ALONE = World()
 
@@ -68,7 +75,8 @@ def current_world() -> World:
         if torch.cuda.is_available():
             local_rank = int(os.environ.get("LOCAL_RANK", "0"))
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return World(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 

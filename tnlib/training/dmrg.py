@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tnlib.errors import TrainingError
-from tnlib.linalg.chains import absorb
+from tnlib.linalg.chains import absorb, widened
 from tnlib.linalg.scales import conditioned, mirrored, normalized
 from tnlib.linalg.splitting import Truncation, thin_svd
 from tnlib.models import MPS, BornMachine
@@ -238,9 +238,10 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
 
 def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``W`` such that ``features @ W`` is about uncorrelated with variance 1, and its inverse."""
-    values, vectors = torch.linalg.eigh((features.T @ features).double() / len(features))
+    values, vectors = torch.linalg.eigh(widened(features.T @ features) / len(features))
     roots = (values.clamp(min=0) + _RIDGE * values[-1] + 1e-60).sqrt()
-    return (vectors / roots).to(features.dtype), (vectors * roots).T.to(features.dtype)
+    forward, inverse = (vectors / roots).to(features.dtype), (vectors * roots).T.to(features.dtype)
+    return forward.to(features.device), inverse.to(features.device)
 
 
 def _outputs(left: Tensor, block: Tensor, right: Tensor) -> Tensor:

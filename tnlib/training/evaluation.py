@@ -94,7 +94,8 @@ class Tally:
         own: list[float] = [0] * 5
         if self.batches:
             losses, corrects, counts, factors, weights = zip(*self.batches, strict=True)
-            terms = torch.stack(losses).cpu().flatten() * torch.tensor(factors, dtype=torch.float64)
+            scales = torch.tensor(factors, dtype=torch.float64, device="cpu")
+            terms = torch.stack(losses).cpu().flatten() * scales
             sums = terms.sum(), sum(weights), torch.stack(corrects).sum(), sum(counts)
             own = [*map(float, sums), float(self.n_judged)]
         loss, weight, correct, count, judged = map(sum, zip(*world.gathered(own), strict=True))

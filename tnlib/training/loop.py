@@ -97,6 +97,8 @@ class Trainer:
                 answers = self.world.from_main(
                     lambda: [_is_true(callback(self.model, history)) for callback in callbacks]
                 )
+            if self.stepper.captured is not None:  # A callback may have changed the model.
+                self.stepper.captured.reset()
         waited = len(history) - 1 - (history.best_epoch or 0)
         return any(answers) or (patience is not None and waited >= patience)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tnlib.devices import as_tensor
 from tnlib.modules import layers_of, unwrapped
 from tnlib.training.batches import Inputs, Keywords
 
@@ -81,7 +82,7 @@ class Conventions:
                 {key: it for key, it in x.items() if key in self.names or names_codes(key)}
             )
             if self.decodes and y is not None:
-                x["labels"] = torch.as_tensor(y)
+                x["labels"] = as_tensor(y)
             return x, y
         return (*x.values(), y) if len(x) == 1 and self.takes_a_tensor else None  # type: ignore[return-value]
 
@@ -110,8 +111,8 @@ def _named_tokens(parts: list[Any]) -> list[Any]:
         getattr(it, "ndim", 0) == 2 for it in parts[0]
     )
     inputs = dict(zip((_IDS, _MASK), parts[0] if is_pair else parts[:1], strict=False))
-    second = torch.as_tensor(inputs.get(_MASK, parts[-1]))
-    is_mask = second.shape == torch.as_tensor(inputs[_IDS]).shape and bool(
+    second = as_tensor(inputs.get(_MASK, parts[-1]))
+    is_mask = second.shape == as_tensor(inputs[_IDS]).shape and bool(
         ((second == 0) | (second == 1)).all()
     )
     if (

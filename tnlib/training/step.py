@@ -1,17 +1,18 @@
 """One training step, which never lets a bad gradient reach the weights."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
+from tnlib.devices import for_norms
 from tnlib.errors import TrainingError
 from tnlib.modules import device_of
 from tnlib.training.batches import Inputs, call
-from tnlib.training.cuda_graph import Captured, can_capture
+from tnlib.training.cuda_graph import Captured
 from tnlib.training.distillation import TEACHER_SHARE, Teacher
 from tnlib.training.distributed import Share, World, shared_statistics, whole_batch
 from tnlib.training.evaluation import likely_cause
@@ -30,7 +31,8 @@ class Stepper:
         optimizer: Optimizer,
         max_norm: float,
         world: World,
-        teacher: Teacher | None = None,
+        teacher: Teacher | None,
+        cuda_graph: bool,
     ) -> None:
         self.teacher = teacher  # One that is learnt from beside the targets.
         self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
@@ -40,9 +42,10 @@ class Stepper:
             self.forward = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         self.on_cpu = device_of(model).type == "cpu"
         self.unchecked: list[Tensor] = []
-        self.gradients: Callable[[Share], tuple[Tensor, ...]] = self._gradients
-        if world.size == 1 and task.custom is None and teacher is None and can_capture(model):
-            self.gradients = Captured(self._gradients, self.parameters)
+        self.captured: Captured | None = None
+        is_plain = world.size == 1 and task.custom is None and teacher is None
+        if cuda_graph and is_plain and device_of(model).type == "cuda":
+            self.captured = Captured(self._gradients, model, self.parameters)
 
     def _loss(self, share: Share) -> tuple[Tensor, Tensor, Tensor]:
         """Return the outputs, their mean loss, and this process's term of the whole batch's loss."""
@@ -71,7 +74,8 @@ class Stepper:
         torch.clear_autocast_cache()
         term.backward()
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(grads) if len(grads) != 1 else grads[0].norm()
+        sizes = list(map(for_norms, grads))
+        norm = nn.utils.get_total_norm(sizes) if len(sizes) != 1 else vector_norm(sizes[0])
         if not self.on_cpu:  # The check comes later, so a bad step must do no harm meanwhile.
             factor = (self.max_norm / norm).clamp(max=1)
             for grad in grads:
@@ -86,7 +90,7 @@ class Stepper:
         results: list[tuple[Tensor, Tensor, Tensor]] = []
 
         def closure() -> Any:
-            loss, n_correct, norm, output = self.gradients(share)
+            loss, n_correct, norm, output = (self.captured or self._gradients)(share)
             self.unchecked.append(norm)
             if self.on_cpu or self.n_steps % _CHECK_EVERY == 0:
                 self.check(share.x)

@@ -53,6 +53,7 @@ def fit(
     resume: bool = False,
     seed: int | None = None,
     device: DeviceLike = None,
+    cuda_graph: bool = True,
     progress: bool = True,
 ) -> History:
     """Train a model in place.
@@ -98,6 +99,8 @@ def fit(
             A file from other data, settings or architecture is refused.
         seed: Fixes the order of the samples. By default it is drawn from torch's generator.
         device: Where to move the model first. By default it stays where it is.
+        cuda_graph: Whether, on CUDA, to replay the forward and backward pass as one graph where
+            the model allows it. The graph must first agree with an ordinary step.
         progress: Whether to show a progress bar.
 
     Raises:
@@ -121,6 +124,7 @@ def fit(
     saved = world.from_main(lambda: resuming.read(checkpoint, resume))
     if device is not None:
         model.to(usable(device))
+    world.spread(model)
     whole = as_source(data, model, batch_size, makes_labels=teacher is None)
     whole = weighted_alike(whole, sample_weight, world)
     if teacher is not None and whole.weights is not None:
@@ -158,7 +162,7 @@ def fit(
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
-    stepper = Stepper(model, settled, optimizer, max_grad_norm, world, second)
+    stepper = Stepper(model, settled, optimizer, max_grad_norm, world, second, cuda_graph)
     watch = Watch(held_out, metrics, goal, patience, callbacks)
     trainer = Trainer(stepper, schedule, source, watch, augment, batch_size, n_steps, seed)
     if saved is not None:
