@@ -30,7 +30,7 @@ def _add_data(parser: ArgumentParser, default: str | None = None) -> None:
     add, text = parser.add_argument, _DATA + (f" (default: {default})" if default else "")
     add("--data", default=default, required=default is None, help=text)
     add("--root", default="data", metavar="DIR", help="where data sets are kept (default: data)")
-    add("--device", help="cpu, cuda or mps (default: the best that works)")
+    add("--device", help="cpu, cuda or mps (default: the fastest for this model)")
     tasks = parser.add_mutually_exclusive_group()
     for task, meaning in (("classification", "classes"), ("regression", "amounts")):
         text = f"take y as {meaning}; a trained model remembers this"
@@ -56,7 +56,6 @@ def _add_output(parser: ArgumentParser, kind: str) -> None:
 
 def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("--data", required=True, help="a CSV file with the model's columns")
-    parser.set_defaults(device="cpu")
     _add_output(parser, "CSV")
     _add_csv(parser, has_target=False)
 
@@ -120,7 +119,7 @@ def _parser() -> ArgumentParser:
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[Namespace], None], example: str) -> ArgumentParser:
-        epilog = f"example: tnlib {name} {example}"
+        epilog = f"example: tnlib {name} {example}".rstrip()
         own = choices.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
         own.set_defaults(run=run)
         if example.startswith("mps."):
@@ -136,6 +135,7 @@ def _parser() -> ArgumentParser:
     example = "mps.safetensors --data new.csv -o predictions.csv"
     _add_predict(command("predict", commands.predict, example))
     command("info", commands.info, "mps.safetensors")
+    command("doctor", commands.doctor, "")
     return parser
 
 

@@ -13,7 +13,9 @@ from torch import nn
 
 import tnlib as tn
 from tnlib.checkpoint import files
+from tnlib.cli import checkup
 from tnlib.cli.inputs import Array, Splits, is_table, read_data, task_and_outputs
+from tnlib.cli.speed import fastest_device
 from tnlib.devices import usable
 from tnlib.modules import n_parameters
 from tnlib.provenance import TaskName
@@ -40,15 +42,17 @@ def _tables() -> ModuleType:
 def _load(args: Namespace) -> Any:
     """Return the model in a file, or the estimator, which runs on the CPU and needs a CSV file."""
     model = tn.load(args.file)
-    if isinstance(model, nn.Module):
-        return model.to(usable(_device(args)))
-    if not is_table(args.data):
+    if not isinstance(model, nn.Module) and not is_table(args.data):
         raise ValueError(f"{args.file} is a model of a table, and {args.data} is no CSV file")
     return model
 
 
-def _device(args: Namespace) -> torch.device | str:
-    return args.device or tn.best_device()
+def _device(
+    args: Namespace, model: nn.Module, splits: Splits, task: TaskName | None
+) -> torch.device:
+    if args.device:
+        return usable(args.device)
+    return fastest_device(model, splits.train, task, getattr(args, "batch_size", None))
 
 
 def _check_output(args: Namespace) -> None:
@@ -108,7 +112,8 @@ def train(args: Namespace) -> None:
         if (it := getattr(args, name)) is not None
     }
     options["validation"] = splits.validation if args.validation is None else args.validation
-    tn.fit(model, (x, y), task=task, device=_device(args), progress=not args.quiet, **options)
+    device = _device(args, model, splits, task)
+    tn.fit(model, (x, y), task=task, device=device, progress=not args.quiet, **options)
     _finish(model, splits, args)
 
 
@@ -119,6 +124,7 @@ def prune(args: Namespace) -> None:
     if not isinstance(model := _load(args), nn.Module):
         return world.from_main(lambda: _tables().prune(model, args))
     splits = read_data(args.data, args.root)
+    model.to(_device(args, model, splits, args.task))
     options = {name: getattr(args, name) for name in ("max_params", "keep", "max_drop", "task")}
     options["bonds_only"] = args.bonds_only
     if args.retrain:
@@ -141,7 +147,9 @@ def evaluate(args: Namespace) -> None:
     """Measure a model, on the test split if there is one."""
     if not isinstance(model := _load(args), nn.Module):
         return _tables().evaluate(model, args)
-    kind, result = _measured(model, read_data(args.data, args.root), args.task)
+    splits = read_data(args.data, args.root)
+    model.to(_device(args, model, splits, args.task))
+    kind, result = _measured(model, splits, args.task)
     accuracy = "" if result.accuracy is None else f"{result.headline}, "
     print(f"{accuracy}loss {result.loss:.4g} on {result.n_samples:,} {kind}samples")
 
@@ -171,13 +179,20 @@ def info(args: Namespace) -> None:
         _tables().info(model)
 
 
+def doctor(args: Namespace) -> None:
+    """Check the kernels on each device, and time a training step there."""
+    if failed := checkup.report():
+        raise RuntimeError(f"these checks failed: {', '.join(failed)}")
+
+
 def demo(args: Namespace) -> None:
     """Train, prune and retrain an MPS."""
-    splits, device = read_data(args.data, args.root), _device(args)
+    splits = read_data(args.data, args.root)
     x, y = splits.train
     task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(0)
-    start = _mps(x, n_outputs, 10, tn.embeddings.Poly(degree=2)).to(device)
+    start = _mps(x, n_outputs, 10, tn.embeddings.Poly(degree=2))
+    start.to(device := _device(args, start, splits, task))
     text = f"{args.data}: {len(x):,} training samples, on {device}."
     print(text, "The first run compiles a kernel.", flush=True)
     start.trace(torch.zeros(128, x.shape[1], device=device))
