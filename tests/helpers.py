@@ -8,6 +8,8 @@ from pathlib import Path
 
 import opt_einsum
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,3 +65,18 @@ def run_python(code, *arguments, check=True, **environment):
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=240)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+class Counting(TorchDispatchMode):
+    """Notes the bytes that each operation writes. Views write none, and launch nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        written = [it.nbytes for it in tree_leaves(result) if isinstance(it, torch.Tensor)]
+        if written and not function.is_view and function != torch.ops.aten._unsafe_view.default:
+            self.sizes.append(sum(written))
+        return result

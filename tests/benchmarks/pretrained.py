@@ -109,9 +109,9 @@ def language_model(name, root, shares):
         return [{"input_ids": it, "attention_mask": torch.ones_like(it)} for it in spread.split(4)]
 
     def perplexity(it):
-        return f"{math.exp(tn.evaluate(it, test).loss):.1f}"
+        return f"{math.exp(tn.evaluate(it, batches('test.txt')).loss):.1f}"
 
-    train, test, rows = batches("valid.txt"), batches("test.txt"), []
+    train, rows = batches("valid.txt"), []
     for share in shares:
         started = time.perf_counter()
         small = tn.tensorize(model, train, max_params=size_at(model, share), **QUIET)

@@ -1,16 +1,21 @@
 """The chain kernel's back ends against an obvious loop in float64."""
 
+import re
+import time
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import assert_near
+from tests.helpers import Counting, assert_near
 from tnlib.compiler import cost, ops
 from tnlib.compiler.layouts import NO_FEATURE, ChainLayout, Segment, Site
 from tnlib.kernels import chain
-from tnlib.kernels.chain import cpu, portable
+from tnlib.kernels.chain import cpu, portable, tree
+from tnlib.models import MPSLayer
+from tnlib.rpn import taylor_network
 
 
 def random_layout(random, most_bond=20, most_sites=12, rings=True, maps=True):
@@ -85,10 +90,9 @@ class portable_backend:
 
     @staticmethod
     def backward(layout, x, weights, saved, grad_ends, needs_x, needs_weights):
-        def ends(x, *weights):
-            return portable.products([], layout, x, *weights)[0]
-
-        return torch.func.vjp(ends, x, *weights)[1](grad_ends)
+        leaves = [it.detach().requires_grad_() for it in (x, *weights)]
+        ends = portable.products([], layout, *leaves)[0]
+        return torch.autograd.grad(ends, leaves, grad_ends, materialize_grads=True)
 
 
 def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
@@ -142,6 +146,43 @@ def test_the_portable_path_matches_the_reference(seed, batch, dtype, rings):
     check_backend(portable_backend, seed, batch, dtype, rings=rings)
 
 
+@given(SEEDS, st.sampled_from([1, 2, 4]), st.sampled_from([torch.float32, torch.complex64]))
+def test_the_quick_tree_matches_the_reference(seed, group, dtype):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cost, "cores_to_merge", lambda phys, *_: group if phys < 4 else 1)
+        patch.setattr(tree, "careful", None)
+        check_backend(portable_backend, seed, 5, dtype, most_bond=4, most_sites=90)
+
+
+def test_the_portable_path_keeps_its_temporaries_within_the_budget(monkeypatch):
+    monkeypatch.setattr(chain, "backend_for", lambda *_: "torch")
+    model, x = MPSLayer(41, 2, 3, 8, boundary="pbc", std=0.1), torch.rand(200, 40, 2)
+    expected = torch.autograd.grad(model(x).sum(), model.weights_0)[0]
+    model.memory_budget = 200_000
+    with Counting() as counted:
+        found = torch.autograd.grad(model(x).sum(), model.weights_0)[0]
+    assert max(counted.sizes) <= model.memory_budget
+    assert_near(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "most_operations", "most_bytes"),
+    [
+        (lambda: MPSLayer(785, 3, 10, 10), (64, 784, 3), 100, 1e8),
+        (lambda: MPSLayer(785, 3, 10, 50), (128, 784, 3), 100, 4e9),
+        (taylor_network, (64, 784), 255, 2e7),
+    ],
+)
+def test_a_step_on_an_accelerator_takes_few_launches(build, shape, most_operations, most_bytes):
+    model, x = build().to("meta"), torch.empty(shape, device="meta")
+    y = x.new_empty(len(x), dtype=torch.long)
+    model(x)
+    with Counting() as counted:
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+    assert len(counted.sizes) <= most_operations
+    assert sum(counted.sizes) <= most_bytes
+
+
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("batch", [3, 1100])
 def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
@@ -159,3 +200,35 @@ def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
     result = mantissa * exponent.clamp(max=100).exp2()[:, None]
     assert result[:3].tolist() == [[1, -3], [1, -3], [0, 0]]
     assert torch.autograd.grad(result[:2].sum(), weights)[0][-2:].tolist() == [2, 2]
+
+
+def _slow(forward):
+    return lambda *arguments: time.sleep(0.2) or forward(*arguments)
+
+
+def _wrong(forward):
+    return lambda reports, layout, x, *rest: forward(reports, layout, x * 1.01, *rest)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda _: None, "cannot run .TypeError"),
+        (_wrong, "differ"),
+        (_slow, "times as long"),
+        (None, None),
+    ],
+)
+def test_a_back_end_proves_itself_once_or_steps_aside(spoil, message, monkeypatch, recwarn):
+    layout = random_layout(np.random.default_rng(1), rings=False, maps=False)
+    monkeypatch.setattr(chain, "_verdicts", {})
+    if spoil:
+        monkeypatch.setattr(cpu, "forward", spoil(cpu.forward))
+    else:
+        monkeypatch.setattr(chain.trial, "_seconds", lambda run: 1.0)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        verdicts = [chain._is_proven("numba", layout, torch.ones(1)) for _ in range(2)]
+    assert verdicts == [not spoil] * 2
+    assert [bool(re.search(message, str(it.message))) for it in recwarn] == [True] * bool(spoil)
+    assert torch.equal(state, torch.get_rng_state())

@@ -76,12 +76,16 @@ def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
     run_python(
         """
         import torch
-        from tests.kernels.test_chain import check_backend
+        from numpy.random import default_rng
+        from tests.kernels.test_chain import chain, check_backend, random_layout
         limits = dict(most_sites=4, rings=False, maps=False)
         from tnlib.kernels.chain import gpu
 
         for seed in range(6):
             check_backend(gpu, seed, [1, 16, 21][seed % 3], torch.float32, **limits)
+
+        chain.trial._seconds = lambda run: 1.0  # The interpreter is slow.
+        assert chain._is_proven("triton", random_layout(default_rng(0), **limits), torch.ones(1))
         """,
         TRITON_INTERPRET="1",
     )
@@ -127,6 +131,6 @@ def test_the_triton_kernel_matches_the_reference_on_a_gpu(seed, monkeypatch):
         [1, 64, 300][seed % 3],
         torch.float32,
         "cuda",
-        most_bond=20 + 9 * seed,
+        most_bond=20 + 4 * seed,
         rings=False,
     )

@@ -31,9 +31,11 @@ MOST_CELLS, MOST_CELLS_PER_STEP = 1 << 22, 1 << 14
 # The kernels. Waking a thread for less than this costs more than it saves.
 MULTIPLY_ADDS_PER_THREAD, CYCLES_PER_THREAD = 400_000, 60_000
 # The portable chain's tree does bond times the arithmetic of its loop, and keeps a matrix for each
-# site and sample, but launches log(sites) kernels. It wins while batch * bond**2 stays below these.
+# site and sample, but launches log(sites) kernels. It wins while batch * bond**2 stays below these,
+# times the number of cores that it merges.
 TREE_LIMIT_ON_CPU, TREE_LIMIT = 4_000, 250_000
-WIDEST_FOR_TRITON = 128  # Wider cores do not fit a program's shared memory.
+MOST_KEPT_ELEMENTS = 10**6  # A tensor up to this size is measured with the others, at a plan's end.
+WIDEST_FOR_TRITON = 64  # Wider cores fit neither the registers, nor every GPU's shared memory.
 CYCLES_PER_TILE, CYCLES_PER_PACKING = 20, 100
 CACHED_CELLS, CYCLES_PER_UNCACHED_CELL = 1 << 17, 1.5
 
@@ -69,6 +71,11 @@ def interpreter_wins(cycles: float, work: float, n_steps: int, n_inputs: int) ->
 def gauge_pays(n_inputs: int, rank: int) -> bool:
     """Return whether skipping an identity block of a factor saves what reordering the inputs takes."""
     return 2 * rank**2 >= FLOPS_PER_ELEMENT * (n_inputs + rank)
+
+
+def cores_to_merge(phys: int, n_sites: int, batch: int) -> int:
+    """Return how many cores the tree merges: while they take no more room than the samples' matrices."""
+    return next((it for it in (4, 2) if it <= n_sites and phys**it <= min(2 * batch, 128)), 1)
 
 
 def shares_by_segment(work: Sequence[int], batch: int, n_vectors: int, threads: int) -> bool:

@@ -68,7 +68,7 @@ class Op:
         is_multilinear: Whether it is linear in each operand.
         is_random: Whether two runs may differ.
         is_real: Whether its result is real even for complex operands.
-        checks_range: Whether its kernel takes ``reports``, and checks its own range.
+        checks_range: Whether its kernel takes ``reports`` and ``max_elements``, and checks its own range.
     """
 
     n_factors: ClassVar[int] = 0

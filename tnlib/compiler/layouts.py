@@ -100,6 +100,8 @@ class ChainLayout:
         n_columns: Width of the feature matrix.
         passthroughs: Other pieces of the weights to hand on.
         widest: The largest bond.
+        longest: The most sites of a segment.
+        most_phys: The largest input axis.
         has_maps: Whether any site has an input map.
     """
 
@@ -108,12 +110,21 @@ class ChainLayout:
     n_columns: int
     passthroughs: tuple[Passthrough, ...] = ()
     widest: int = field(init=False)
+    longest: int = field(init=False)
+    most_phys: int = field(init=False)
     has_maps: bool = field(init=False)
 
     def __post_init__(self) -> None:
         sites = [site for segment in self.segments for site in segment.sites]
         object.__setattr__(self, "widest", max(max(it.n_in, it.n_out) for it in sites))
+        object.__setattr__(self, "longest", max(len(it.sites) for it in self.segments))
+        object.__setattr__(self, "most_phys", max(it.phys for it in sites))
         object.__setattr__(self, "has_maps", any(it.map_rows for it in sites))
+
+    @property
+    def padded_bond(self) -> int:
+        """The power of two that a GPU kernel is compiled for."""
+        return max(16, 1 << (self.widest - 1).bit_length())
 
     @property
     def n_ends(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 with torch.inference_mode(False):
     _EAGER = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
@@ -51,6 +52,20 @@ def is_capturing(tensor: Tensor) -> bool:
 def can_read(tensor: Tensor) -> bool:
     """Return whether ``peak`` can read the tensor, if need be by waiting for its device."""
     return not torch.compiler.is_compiling() and is_plain(tensor) and not is_capturing(tensor)
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Return whether ``on_host`` may wait for the tensor's device, as no graph is being recorded."""
+    if torch.compiler.is_compiling() or transforming() or type(tensor) not in _PLAIN_TYPES:
+        return False
+    is_traced = torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return not (is_traced or _is_batched(tensor) or is_capturing(tensor))
+
+
+def on_host(*tensors: Tensor) -> list[float]:
+    """Return the entries of some small tensors, after one wait. On the meta device, all are 1."""
+    joined = torch.cat([it.view(-1) for it in tensors])
+    return [1.0] * len(joined) if joined.is_meta else joined.tolist()
 
 
 class _Peak(torch.autograd.Function):

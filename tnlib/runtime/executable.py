@@ -7,12 +7,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tnlib.compiler import ops
+from tnlib.compiler import cost, ops
 from tnlib.compiler.ir import Program, Shape, Step, last_uses
 from tnlib.compiler.plan import complex_inputs, make_plan, result_sizes
 from tnlib.compiler.watch import Watch
 from tnlib.kernels import KERNELS, bridge, bytecode, implements, scaling
 from tnlib.kernels.magnitudes import LOW, Magnitudes, Report, are_ordinary, judge, measure, merged
+from tnlib.kernels.modes import can_wait
 from tnlib.linalg.splitting import Truncation, split_tensor
 
 Calls = Sequence[tuple[Step, tuple[int, ...]]]  # Each step, and the values that it uses up.
@@ -67,7 +68,8 @@ class Executable:
     def run(self, operands: Sequence[Tensor], max_elements: int) -> tuple[Tensor, list[Report]]:
         """Return the result in the precision of the operands, and the reports on its range."""
         plan, choice = self.plan, None
-        state = _State(self._watch, live := dict(zip(plan.program.inputs, operands, strict=True)))
+        live = dict(zip(plan.program.inputs, operands, strict=True))
+        state = _State(self._watch, live, max_elements)
         state.call(self._before)
         if plan.region:
             inputs = [live[value] for value in plan.region.inputs]
@@ -76,7 +78,7 @@ class Executable:
                 call = bytecode.RegionCall(*choice, self._region_in_torch, state.results)
                 (live[plan.region.output],) = bridge.run(call, inputs)
             else:
-                state.factors += [measure([live[value]]) for value in self._late_factors]
+                state.note([], [live[value] for value in self._late_factors])
                 del inputs
                 state.call(self._region)
             state.call(self._after)
@@ -93,19 +95,42 @@ class Executable:
         return (state.live[self.plan.region.output],)
 
 
+def _can_be_kept(tensor: Tensor) -> bool:
+    return can_wait(tensor) and tensor.numel() <= cost.MOST_KEPT_ELEMENTS
+
+
 class _State:
     """The values that a run still needs, and what it has found about their magnitudes."""
 
-    def __init__(self, watch: Watch, live: dict[int, Tensor]) -> None:
-        self.watch, self.live = watch, live
+    def __init__(self, watch: Watch, live: dict[int, Tensor], max_elements: int = 0) -> None:
+        self.watch, self.live, self.max_elements = watch, live, max_elements
+        self.pending: tuple[list[Tensor], list[Tensor]] = [], []  # Results and factors.
         self.results: list[Magnitudes] = []
         self.factors: list[Magnitudes] = []
         self.reports: list[Report] = []
+
+    def note(self, results: list[Tensor], factors: list[Tensor]) -> None:
+        """Measure some tensors. Without compiled code, small ones wait to be measured together."""
+        tensors = results + factors
+        if tensors and not bridge.suits(tensors) and all(map(_can_be_kept, tensors)):
+            self.pending[0].extend(results)
+            self.pending[1].extend(factors)
+            return
+        self.results += [measure(results)] if results else []
+        self.factors += [measure(factors)] if factors else []
 
     def report(self, result: Tensor, unmeasured: Sequence[Tensor] | None) -> None:
         """Judge the products. ``unmeasured`` are the operands, unless they have been measured."""
         watch = self.watch
         may_be_tiny = watch.has_exponents and result.requires_grad
+        if any(self.pending):
+            results, factors = self.pending
+            rest = [result, *[unmeasured[number] for number in watch.inputs if unmeasured]]
+            if all(map(_can_be_kept, rest)) and are_ordinary(
+                [measure(results, factors + rest), *self.results, *self.factors]
+            ):
+                return
+            self.results.append(measure(results, factors))
         if not (unmeasured or may_be_tiny) and are_ordinary(self.results + self.factors):
             return
         found = merged(self.results, self.factors)
@@ -125,18 +150,19 @@ class _State:
                 return self.call(calls)
         for (op, reads, writes, _, _), frees in calls:
             kernel, given = KERNELS[type(op)], [live[value] for value in reads]
-            options = {"reports": self.reports} if op.checks_range else {}
-            made = kernel(op, *given, **options)
+            if op.checks_range:
+                made = kernel(op, *given, reports=self.reports, max_elements=self.max_elements)
+            else:
+                made = kernel(op, *given)
             if isinstance(made, Tensor):
                 live[writes[0]] = made
             else:
                 live.update(zip(writes, made, strict=True))
             if writes[0] in watch.results:
-                self.results.append(measure([live[writes[0]]]))
-                if isinstance(op, ops.ApplyExponents):
-                    self.factors.append(measure([scaling.half_power(op, *given)]))
+                scales = isinstance(op, ops.ApplyExponents)
+                self.note([live[writes[0]]], [scaling.half_power(op, *given)] if scales else [])
             elif not watch.factors.isdisjoint(writes):
-                self.factors.append(measure([live[it] for it in writes if it in watch.factors]))
+                self.note([], [live[it] for it in writes if it in watch.factors])
             del given, made
             for value in frees:
                 del live[value]

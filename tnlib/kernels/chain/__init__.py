@@ -22,27 +22,48 @@ from tnlib.compiler.layouts import ChainLayout
 from tnlib.errors import ShapeError
 from tnlib.kernels import bridge, implements, scaling
 from tnlib.kernels.bridge import Tensors
-from tnlib.kernels.chain import portable
-from tnlib.kernels.magnitudes import Report, judge, measure
+from tnlib.kernels.chain import portable, trial
+from tnlib.kernels.magnitudes import Report, are_ordinary, judge, measure
+from tnlib.kernels.modes import can_wait
 
 Backend = Literal["numba", "triton", "torch"]
 _MODULES = {"numba": f"{__name__}.cpu", "triton": f"{__name__}.gpu"}
+_verdicts: dict[tuple[Backend, torch.device, int], bool] = {}
 
 
 def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
     """Return the fastest back end that can take these operands."""
     if bridge.suits(tensors):
         return "numba"
-    # Triton is opt-in until it has passed the tests on a real GPU.
-    is_wanted = os.environ.get("TNLIB_TRITON") == "1" and tensors[0].dtype == torch.float32
     fits = layout.n_rows == len(layout.segments) and layout.widest <= cost.WIDEST_FOR_TRITON
-    fits = fits and not layout.has_maps
-    return "triton" if is_wanted and fits and bridge.suits(tensors, on_cuda=True) else "torch"
+    fits = fits and not layout.has_maps and tensors[0].dtype == torch.float32
+    if not (fits and bridge.suits(tensors, on_cuda=True)) or os.environ.get("TNLIB_TRITON") == "0":
+        return "torch"
+    if torch.are_deterministic_algorithms_enabled():  # Its gradients are added in any order.
+        return "torch"
+    return "triton" if _is_proven("triton", layout, tensors[0]) else "torch"
+
+
+def _is_proven(backend: Backend, layout: ChainLayout, x: Tensor) -> bool:
+    """Try a back end once for each device and each size of bond that it is compiled for."""
+
+    def new(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+        call = _Segments(layout, backend, [])
+        return bridge.run(call, tensors)[0], call.exponents
+
+    def known(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+        ends, exponents, *_ = portable.products([], layout, *tensors)
+        return ends, exponents
+
+    key = backend, x.device, layout.padded_bond
+    if key not in _verdicts and can_wait(x):
+        _verdicts[key] = trial.passes(backend.capitalize(), new, known, layout, x.device)
+    return _verdicts.get(key, False)
 
 
 @implements(ops.ChainProduct)
 def chain_product(
-    op: ops.ChainProduct, x: Tensor, *weights: Tensor, reports: list[Report]
+    op: ops.ChainProduct, x: Tensor, *weights: Tensor, reports: list[Report], max_elements: int = 0
 ) -> Tensors:
     """Multiply out every segment, and append what is found about their range to ``reports``."""
     layout, batch = op.layout, x.shape[: op.n_batches]
@@ -60,25 +81,30 @@ def chain_product(
         return bridge.run(_WithEpilogue(op, reports), tensors)
     tensors[0] = tensors[0].reshape(math.prod(batch), layout.n_columns)
     if backend == "torch":
-        ends, exponents, *passed = portable.products(reports, layout, *tensors)
+        ends, exponents, *passed = portable.products(
+            reports, layout, *tensors, max_elements=max_elements
+        )
     else:
         call = _Segments(layout, backend, reports)
         (ends, *passed), exponents = bridge.run(call, tensors), call.exponents
-    results = _by_segment(reports, layout, ends, exponents)
     if op.epilogue:
-        return [_joined(reports, *results, *passed)]
+        return [_joined(reports, layout, ends, exponents, *passed)]
+    results = _by_segment(reports, layout, ends, exponents, backend != "torch")
     return [*[it if len(batch) == 1 else it.view(*batch, *it.shape[1:]) for it in results], *passed]
 
 
 def _by_segment(
-    reports: list[Report], layout: ChainLayout, ends: Tensor, exponents: Tensor
+    reports: list[Report], layout: ChainLayout, ends: Tensor, exponents: Tensor, are_whole: bool
 ) -> list[Tensor]:
-    """Return each segment's product, and one exponent for all its rows: that of the largest."""
+    """Return each segment's product, and one whole exponent for all its rows: that of the largest."""
     all_ends = ends.split_with_sizes([it.rows * it.width for it in layout.segments], 1)
     all_exponents = exponents.split_with_sizes([it.rows for it in layout.segments], 1)
     results = []
     for end, own in zip(all_ends, all_exponents, strict=True):
-        if own.shape[1] > 1:
+        if not are_whole:  # All rows have the same, too.
+            whole = own[:, :1].floor()
+            end, own = (end * (own[:, :1] - whole).exp2()).to(end.dtype), whole
+        elif own.shape[1] > 1:
             rows = end.unflatten(1, (own.shape[1], -1))
             dead = rows.detach().abs().amax(2) == 0
             top = own.masked_fill(dead, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
@@ -92,17 +118,21 @@ def _by_segment(
     return results
 
 
-def _joined(reports: list[Report], *parts: Tensor) -> Tensor:
+def _joined(
+    reports: list[Report], layout: ChainLayout, ends: Tensor, exponents: Tensor, *cores: Tensor
+) -> Tensor:
     """The epilogue in torch."""
-    left, left_exponent, right, right_exponent, *cores = parts
-    factors = [measure([factor]) for factor in (left, right, *cores)]
+    left, right = both = ends.split_with_sizes([it.width for it in layout.segments], 1)
     for core in cores:
         left, right = (left @ core.flatten(1)).unflatten(1, core.shape[1:]), right.unsqueeze(1)
-    product = (left * right).sum(-1)
+    product, exponent = (left * right).sum(-1), exponents.sum(1)
+    if can_wait(product):
+        result = product * exponent.view(-1, *[1] * len(cores)).exp2().to(product.dtype)
+        if are_ordinary([measure([product, result], [ends, *cores])]):
+            return result
+    factors = [measure([factor]) for factor in (*both, *cores)]
     reports.append(judge(product.dtype, measure([product]), *factors))
-    return scaling.apply_exponents(
-        ops.ApplyExponents(((0,),)), product, left_exponent + right_exponent
-    )
+    return scaling.apply_exponents(ops.ApplyExponents(((0,),)), product, exponent)
 
 
 class _Segments:
@@ -158,5 +188,4 @@ class _WithEpilogue(_Segments):
 
     def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         layout, (x, *weights) = self.op.layout, tensors
-        ends, exponents, *passed = portable.products([], layout, x.flatten(1), *weights)
-        return (_joined([], *_by_segment([], layout, ends, exponents), *passed),)
+        return (_joined([], layout, *portable.products([], layout, x.flatten(1), *weights)),)

@@ -40,7 +40,8 @@ def _launch(
     flat = weights[0] if len(weights) == 1 else torch.cat([it.view(-1) for it in weights])
     grid = (-(-len(x) // BLOCK), len(layout.segments))
     options.update(batch=len(x), n_columns=layout.n_columns, n_ends=layout.n_ends, BLOCK=BLOCK)
-    bond = max(16, 1 << (layout.widest - 1).bit_length())
+    bond = layout.padded_bond
+    options.update(num_warps=8 if bond > 32 else 4, num_stages=1)  # Or the registers spill.
     with torch.cuda.device_of(x):
         kernel[grid](flat, x, *rest, *_tables(layout, x.device)[:2], **options, BOND=bond)
 

@@ -1,37 +1,43 @@
 """The chain kernel in plain torch, for every device, dtype and transform.
 
-All segments are padded to one shape and run together, with no synchronization with the host.
+All segments are padded to one shape and run together.
 """
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tnlib.compiler import cost
 from tnlib.compiler.ir import BATCH
 from tnlib.compiler.layouts import NO_FEATURE, ChainLayout
-from tnlib.kernels.magnitudes import Report, judge, measure, merged, normalized
-from tnlib.kernels.modes import cacheable
+from tnlib.kernels import bridge
+from tnlib.kernels.chain import tree
+from tnlib.kernels.magnitudes import Report, judge, measure
+from tnlib.kernels.modes import cacheable, can_wait, transforming
 from tnlib.kernels.scaling import split_exponent
 
 _ZERO, _ONE = 0, 1  # Positions of two constants that go before the weights and the features.
+_COPIES = 6  # About how often the numbers of all sites are held at once, with their gradients.
+_ENOUGH_ELEMENTS = 2**28  # Larger parts are no faster, so only gradients are a reason for them.
 
 
 @lru_cache(maxsize=16)
-def _positions(layout: ChainLayout, device: torch.device) -> list[Tensor]:
+def _positions(layout: ChainLayout, group: int | None, device: torch.device) -> list[Tensor]:
     """Return where each padded core ``(site, segment, in, phys, out)``, feature and map comes from.
 
-    Short segments are filled out with identity cores, whose feature is the constant one. If any site
-    has a map, all get one, ``(site, segment, phys, feature)``.
+    The constants come first. With a ``group``, the sites are in the tree's order. Short segments are
+    filled out with identity cores, whose feature is the constant one. If any site has a map, all get
+    one, ``(site, segment, phys, feature)``.
     """
     sites = [site for segment in layout.segments for site in segment.sites]
-    bond, phys = layout.widest, max(site.phys for site in sites)
-    lead = (max(len(segment.sites) for segment in layout.segments), len(layout.segments))
+    order = tree.site_order(layout.longest, group) if group else np.arange(layout.longest)
+    bond, phys, lead = layout.widest, layout.most_phys, (len(order), len(layout.segments))
     cores = np.full((*lead, bond, phys, bond), _ZERO, dtype=np.int32)
     columns = np.full((*lead, max(site.n_columns for site in sites)), _ZERO, dtype=np.int32)
     maps = np.tile(np.eye(phys, columns.shape[2], dtype=np.int32) * _ONE, (*lead, 1, 1))
@@ -52,39 +58,14 @@ def _positions(layout: ChainLayout, device: torch.device) -> list[Tensor]:
                 maps[s, a] = _ZERO
                 maps[s, a, :d, :map_rows] = matrix.reshape(map_rows, d).T
         cores[len(segment.sites) :, a, :, 0, :] = np.eye(bond, dtype=np.int32) * _ONE
-    return [cacheable(it, device) for it in (cores, columns, *[maps] * layout.has_maps)]
+    tables = [it[order] for it in (cores, columns, *[maps] * layout.has_maps)]
+    return [cacheable(it, device) for it in (np.float32([0, 1]), *tables)]
 
 
-def _tree(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Multiply each sample's matrices in pairs. Returns ``(segment, batch, in, out)``."""
-    matrices = torch.einsum("saib,salir->sablr", features, cores)
-    is_padding = (cores.detach() == 0).all(3).unsqueeze(2)
-    first = measure([matrices], is_padding)
-    reports.append(judge(cores.dtype, first, measure([cores]), measure([features])))
-    matrices, exponents = split_exponent((3, 4), matrices)
-    total, leftovers, found = exponents.sum(0), [], []
-    while len(matrices) > 1:
-        if len(matrices) % 2:
-            matrices, last = matrices.split([len(matrices) - 1, 1])
-            leftovers.append(last[0])
-        left, right = matrices.unflatten(0, (len(matrices) // 2, 2)).unbind(1)
-        matrices = left @ right
-        found.append(measure([matrices]))
-        matrices, exponents = split_exponent((3, 4), matrices)
-        total = total + exponents.sum(0)
-    product = matrices[0]
-    for matrix in reversed(leftovers):
-        product = product @ matrix
-        found.append(measure([product]))
-        product, exponent = split_exponent((2, 3), product)
-        total = total + exponent
-    factors = merged([normalized(level) for level in (first, *found)])
-    reports.append(judge(cores.dtype, merged(found), factors, factors))
-    return product, total
-
-
-def _loop(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Carry the first row through the sites. Returns ``(segment, batch, 1, out)``."""
+def _loop(
+    reports: list[Report], layout: ChainLayout, cores: Tensor, features: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Carry the first row through the sites, at a bond's share of the tree's arithmetic."""
     results, states, exponents = [cores[0, :, 0].mT @ features[0]], [], []  # (segment, bond, batch)
     matrices = cores[1:].flatten(2, 3).mT.unbind()
     for matrix, feature in zip(matrices, features[1:, :, None].unbind(), strict=True):
@@ -96,8 +77,10 @@ def _loop(reports: list[Report], cores: Tensor, features: Tensor) -> tuple[Tenso
     with torch.no_grad():
         is_padding = (cores == 0).flatten(2, 3).all(2).unsqueeze(3)
         factors = [measure([it]) for it in (torch.stack([*states, state]), cores, features)]
-        reports.append(judge(cores.dtype, measure([torch.stack(results)], is_padding), *factors))
-    return state.mT.unsqueeze(2), torch.stack([*exponents, exponent]).sum(0)
+        reports.append(
+            judge(cores.dtype, measure([torch.stack(results)], ignored=is_padding), *factors)
+        )
+    return tree.ends_of(layout, state.mT.unsqueeze(2)), torch.stack([*exponents, exponent]).sum(0)
 
 
 def passthroughs(layout: ChainLayout, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -108,15 +91,15 @@ def passthroughs(layout: ChainLayout, weights: Sequence[Tensor]) -> list[Tensor]
     ]
 
 
-def products(
-    reports: list[Report], layout: ChainLayout, x: Tensor, *weights: Tensor
-) -> list[Tensor]:
-    """Return the ends ``(batch, n_ends)``, their exponents ``(batch, n_rows)`` and the passthroughs."""
+def _gathered(
+    reports: list[Report], layout: ChainLayout, group: int | None, x: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the padded cores, and the features ``(site, segment, phys, batch)`` that they meet."""
     # The tensors of an export are stand-ins, which must not stay in the cache.
     positions = _positions.__wrapped__ if torch.compiler.is_exporting() else _positions
-    core_at, column_at, *map_at = positions(layout, x.device)
+    constants, core_at, column_at, *map_at = positions(layout, group, x.device)
     dtype, batch = torch.promote_types(x.dtype, torch.float32), x.shape[0]
-    constants = torch.arange(2, device=x.device).to(dtype)
+    constants = constants.to(dtype)
     flat = torch.cat([constants, *[weight.reshape(-1).to(dtype) for weight in weights]])
     columns = torch.cat([constants[:, None].expand(2, batch), x.T.to(dtype)])
     cores = flat.index_select(0, core_at.flatten()).view(core_at.shape)
@@ -125,12 +108,59 @@ def products(
         maps = flat.index_select(0, at.flatten()).view(at.shape)
         factors, features = (measure([maps]), measure([features])), maps @ features
         reports.append(judge(dtype, measure([features]), *factors))
+    return cores, features
 
+
+def _takes_tree(layout: ChainLayout, x: Tensor, group: int) -> bool:
+    batch = BATCH if torch.compiler.is_exporting() else len(x)  # An export serves any batch.
     limit = cost.TREE_LIMIT_ON_CPU if x.is_cpu else cost.TREE_LIMIT
-    usual = BATCH if torch.compiler.is_exporting() else batch  # An export serves any batch.
-    use_tree = layout.n_rows > len(layout.segments) or usual * cores.shape[-1] ** 2 <= limit
-    product, exponent = (_tree if use_tree else _loop)(reports, cores, features)
-    segments = list(enumerate(layout.segments))
-    ends = [product[a, :, : segment.rows, : segment.width].flatten(1) for a, segment in segments]
-    exponents = [exponent[a, :, None].expand(batch, segment.rows) for a, segment in segments]
-    return [torch.cat(ends, 1).to(x.dtype), torch.cat(exponents, 1), *passthroughs(layout, weights)]
+    return layout.n_rows > len(layout.segments) or batch * layout.widest**2 <= limit * group
+
+
+def _multiplied(
+    reports: list[Report], layout: ChainLayout, group: int | None, x: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the ends, and the exponents ``(segment, batch)``. A ``group`` tries the quick tree."""
+    if group is not None:
+        found = tree.quick(reports, layout, *_gathered(reports, layout, group, x, *weights), group)
+        if found is not None:
+            return found
+    if _takes_tree(layout, x, 1):
+        return tree.careful(reports, layout, *_gathered(reports, layout, 1, x, *weights))
+    return _loop(reports, layout, *_gathered(reports, layout, None, x, *weights))
+
+
+def _in_parts(
+    reports: list[Report], layout: ChainLayout, max_elements: int, x: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Like ``_multiplied``, for as many samples at a time as keep the temporaries within bounds."""
+    group = cost.cores_to_merge(layout.most_phys, layout.longest, len(x)) if can_wait(x) else None
+    group = group if group and len(x) and _takes_tree(layout, x, group) else None
+    multiply = partial(_multiplied, reports, layout, group)
+    if torch.compiler.is_compiling() or transforming():
+        return multiply(x, *weights)
+    bond, is_tree = layout.widest, group or _takes_tree(layout, x, 1)
+    per_site = _COPIES * bond * (bond if is_tree else layout.most_phys)
+    most = max_elements or math.inf
+    most = most if bridge.needs_gradient([x, *weights]) else min(most, _ENOUGH_ELEMENTS)
+    n_parts = math.ceil(len(x) * len(layout.segments) * layout.longest * per_site / most)
+    if min(n_parts, len(x)) < 2:
+        return multiply(x, *weights)
+    if torch.is_grad_enabled():  # The backward pass computes each part again.
+        multiply = partial(checkpoint, multiply, use_reentrant=False, preserve_rng_state=False)
+    ends, exponents = zip(*[multiply(part, *weights) for part in x.chunk(n_parts)], strict=True)
+    return torch.cat(ends), torch.cat(exponents, 1)
+
+
+def products(
+    reports: list[Report], layout: ChainLayout, x: Tensor, *weights: Tensor, max_elements: int = 0
+) -> list[Tensor]:
+    """Return the ends ``(batch, n_ends)``, their exponents ``(batch, n_rows)`` and the passthroughs.
+
+    A segment's rows have one exponent, which need not be a whole number.
+    """
+    ends, exponents = _in_parts(reports, layout, max_elements, x, *weights)
+    if layout.n_rows > len(layout.segments):
+        each = zip(exponents, layout.segments, strict=True)
+        exponents = torch.cat([own.expand(segment.rows, -1) for own, segment in each])
+    return [ends.to(x.dtype), exponents.T, *passthroughs(layout, weights)]

@@ -2,7 +2,7 @@
 
 A product that underflows is off by at most the smallest normal number. So a result is right if all
 its entries lie far above that, or if its factors are too large for any product of theirs to
-underflow. Numbers here are floats on the CPU, and elsewhere tensors, so that no device is stalled.
+underflow. Numbers here are floats, or tensors inside a graph that is being recorded.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tnlib.kernels import bridge
 from tnlib.kernels.magnitudes.rule import Magnitudes, Number, stays_in_range
+from tnlib.kernels.modes import can_wait, on_host
 
 _FLOATS = frozenset([float])
 # Where all values and scales lie between these bounds, nothing can go wrong, so nothing is reported.
@@ -28,18 +29,27 @@ class Report(NamedTuple):
     largest: Number
 
 
-def measure(tensors: Sequence[Tensor], ignored: Tensor | None = None) -> Magnitudes:
-    """Return the magnitudes of all entries, but for those that the mask ``ignored`` names."""
-    if ignored is None and tensors and bridge.suits(tensors):
-        return bridge.imported(f"{__name__}.compiled").measure(tensors)
-    return merged([_portable(tensor, ignored) for tensor in tensors if tensor.numel()])
+def measure(
+    results: Sequence[Tensor], factors: Sequence[Tensor] = (), *, ignored: Tensor | None = None
+) -> Magnitudes:
+    """Return the magnitudes of all entries. Zeros among ``factors`` do not count, nor ``ignored`` ones.
 
-
-def _portable(tensor: Tensor, ignored: Tensor | None) -> Magnitudes:
-    sizes = tensor.detach().abs()
-    sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
-    least = (sizes if ignored is None else sizes.masked_fill(ignored, math.inf)).min()
-    return Magnitudes(least, sizes.masked_fill(sizes == 0, math.inf).min(), sizes.max())
+    On an accelerator each call takes a few launches and one wait, however many tensors it gets.
+    """
+    if ignored is None and results and bridge.suits([*results, *factors]):
+        compiled = bridge.imported(f"{__name__}.compiled").measure
+        return merged([compiled(results)], [compiled(factors)]) if factors else compiled(results)
+    flat = [it.detach().reshape(-1) for it in (*results, *factors) if it.numel()]
+    if not flat:
+        return merged([])
+    sizes = (torch.cat(flat) if len(flat) > 1 else flat[0]).abs()
+    sizes = sizes if sizes.dtype in (torch.float32, torch.float64) else sizes.float()
+    counted = sizes[: sum([it.numel() for it in results])] if factors else sizes
+    if ignored is not None:
+        counted = counted.view(results[0].shape).masked_fill(ignored, math.inf)
+    least, largest = counted.min() if counted.numel() else sizes.new_full((), math.inf), sizes.max()
+    found = least, torch.threshold(sizes, 0, math.inf).min(), largest
+    return Magnitudes(*(on_host(*found) if can_wait(sizes) else found))
 
 
 def _bound(choose: Callable[..., float], numbers: Sequence[Number]) -> Number:
@@ -87,6 +97,12 @@ def judge(dtype: torch.dtype, results: Magnitudes, *factors: Magnitudes) -> Repo
     if len(factors) > 2:  # The product of the first two was not measured.
         return Report(in_range, results.smallest / largest, largest * largest)
     return Report(in_range, results.smallest, largest)
+
+
+def remarkable(report: Report) -> list[Report]:
+    """Return the report, unless its values are so moderate that no gradient can leave the range."""
+    in_range, smallest, largest = report
+    return [] if in_range is True and smallest > LOW and largest < HIGH else [report]
 
 
 def gradients_stay_in_range(reports: Sequence[Report], output: Tensor) -> Number:
