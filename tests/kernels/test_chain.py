@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -81,18 +83,21 @@ def reference(layout, x, weights):
     return torch.cat(products, 1)
 
 
-class portable_backend:
-    """The portable path behind the interface of the other back ends."""
+class ThroughAutograd(NamedTuple):
+    """A function like ``portable.products``, behind the interface of the other back ends."""
 
-    @staticmethod
-    def forward(reports, layout, x, weights, keep):
-        return *portable.products(reports, layout, x, *weights), None
+    products: Callable
 
-    @staticmethod
-    def backward(layout, x, weights, saved, grad_ends, needs_x, needs_weights):
+    def forward(self, reports, layout, x, weights, keep):
+        return *self.products(reports, layout, x, *weights), None
+
+    def backward(self, layout, x, weights, saved, grad_ends, needs_x, needs_weights):
         leaves = [it.detach().requires_grad_() for it in (x, *weights)]
-        ends = portable.products([], layout, *leaves)[0]
+        ends = self.products([], layout, *leaves)[0]
         return torch.autograd.grad(ends, leaves, grad_ends, materialize_grads=True)
+
+
+portable_backend = ThroughAutograd(portable.products)
 
 
 def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
@@ -106,9 +111,7 @@ def check_backend(backend, seed, batch, dtype, device="cpu", **limits):
     x, *weights = [tensor.detach().to(device, dtype) for tensor in exact]
     ends, exponents, saved = backend.forward(reports := [], layout, x, weights, True)
     assert all(report.in_range for report in reports)
-    widths = torch.tensor(
-        [segment.width for segment in layout.segments for _ in range(segment.rows)]
-    )
+    widths = torch.tensor([segment.rows * segment.width for segment in layout.segments])
     scales = exponents.cpu().double().exp2().repeat_interleave(widths, 1)
     expected = reference(layout, exact[0], exact[1:]) / scales
     tolerance = 1e-9 if torch.finfo(dtype).bits == 64 else 2e-3
@@ -130,6 +133,21 @@ SEEDS, BATCHES = st.integers(0, 10**6), st.sampled_from([1, 7, 16, 33, 64, 130, 
 @given(SEEDS, BATCHES, st.sampled_from([torch.float32, torch.float64]))
 def test_the_compiled_kernel_matches_the_reference(seed, batch, dtype):
     check_backend(cpu, seed, batch, dtype)
+
+
+@given(SEEDS, BATCHES)
+def test_a_ring_that_computes_its_states_again_matches_the_reference(seed, batch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cost, "MOST_RING_STATES", 0)
+        check_backend(cpu, seed, batch, torch.float32)
+
+
+@given(SEEDS, BATCHES)
+def test_a_complex_chain_matches_the_reference_as_a_real_one(seed, batch):
+    def products(reports, layout, *tensors):
+        return chain._compiled_products(reports, layout, "numba", *tensors)
+
+    check_backend(ThroughAutograd(products), seed, batch, torch.complex64, most_bond=6, maps=False)
 
 
 @given(SEEDS, st.sampled_from([3, 4, 7]))

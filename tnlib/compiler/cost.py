@@ -34,6 +34,8 @@ MULTIPLY_ADDS_PER_THREAD, CYCLES_PER_THREAD = 400_000, 60_000
 # site and sample, but launches log(sites) kernels. It wins while batch * bond**2 stays below these,
 # times the number of cores that it merges.
 TREE_LIMIT_ON_CPU, TREE_LIMIT = 4_000, 250_000
+MOST_RING_STATES = 2**24
+EXPANSIONS_PER_THREAD = 15_000
 MOST_KEPT_ELEMENTS = 10**6  # A tensor up to this size is measured with the others, at a plan's end.
 WIDEST_FOR_TRITON = 64  # Wider cores fit neither the registers, nor every GPU's shared memory.
 CYCLES_PER_TILE, CYCLES_PER_PACKING = 20, 100

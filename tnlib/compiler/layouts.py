@@ -69,12 +69,13 @@ class Segment(NamedTuple):
 
     @property
     def n_states(self) -> int:
-        """Numbers that one row of one sample leaves for the backward pass: vectors and scales."""
-        return self.rows + 1 + sum(site.n_out + 1 for site in self.sites)
+        """Numbers that one sample leaves for the backward pass: states and their scales."""
+        return self.rows**2 + 1 + sum(self.rows * site.n_out + 1 for site in self.sites)
 
     @property
     def multiply_adds(self) -> int:
-        return self.rows * sum(site.numel + site.map_numel for site in self.sites)
+        by_matrices = self.rows * (self.rows > 1)
+        return sum(it.numel + it.map_numel + by_matrices * it.n_in * it.n_out for it in self.sites)
 
 
 class Passthrough(NamedTuple):
@@ -100,6 +101,7 @@ class ChainLayout:
         n_columns: Width of the feature matrix.
         passthroughs: Other pieces of the weights to hand on.
         widest: The largest bond.
+        most_rows: The most rows of a segment. It is 1 unless there is a ring.
         longest: The most sites of a segment.
         most_phys: The largest input axis.
         has_maps: Whether any site has an input map.
@@ -110,6 +112,7 @@ class ChainLayout:
     n_columns: int
     passthroughs: tuple[Passthrough, ...] = ()
     widest: int = field(init=False)
+    most_rows: int = field(init=False)
     longest: int = field(init=False)
     most_phys: int = field(init=False)
     has_maps: bool = field(init=False)
@@ -117,6 +120,7 @@ class ChainLayout:
     def __post_init__(self) -> None:
         sites = [site for segment in self.segments for site in segment.sites]
         object.__setattr__(self, "widest", max(max(it.n_in, it.n_out) for it in sites))
+        object.__setattr__(self, "most_rows", max(it.rows for it in self.segments))
         object.__setattr__(self, "longest", max(len(it.sites) for it in self.segments))
         object.__setattr__(self, "most_phys", max(it.phys for it in sites))
         object.__setattr__(self, "has_maps", any(it.map_rows for it in sites))
@@ -130,10 +134,6 @@ class ChainLayout:
     def n_ends(self) -> int:
         """Entries of all the segments' products together."""
         return sum([segment.rows * segment.width for segment in self.segments])
-
-    @property
-    def n_rows(self) -> int:
-        return sum([segment.rows for segment in self.segments])
 
 
 @dataclass(frozen=True, eq=False)

@@ -440,7 +440,11 @@ class TensorNetwork(nn.Module):
         row_bytes = n_bytes // data[0].shape[0] if is_separable() else n_bytes
         self.check_budget(row_bytes)
         if torch.is_grad_enabled():
-            function = partial(checkpoint, function, use_reentrant=False)
+            # A CUDA graph cannot read the generator's state, and tnlib's own modules draw nothing.
+            is_random = not all(type(it).__module__.startswith("tnlib.") for it in self.modules())
+            function = partial(
+                checkpoint, function, use_reentrant=False, preserve_rng_state=is_random
+            )
         parts = [tensor.split(self.memory_budget // row_bytes) for tensor in data]
         return torch.cat([function(*part) for part in zip(*parts, strict=True)])
 

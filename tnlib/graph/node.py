@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.compiler.ops import Operator
+from tnlib.devices import for_norms
 from tnlib.errors import ShapeError, TraceError
 from tnlib.graph import contraction, copies, in_place, inputs, operations, splits, stacking
 from tnlib.graph.axes import (
@@ -550,7 +551,9 @@ class Node(AbstractNode):
 
     def norm(self, p: float = 2, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Return the ``p``-norm of the entries over ``axis`` (default: all), as a plain tensor."""
-        return torch.linalg.vector_norm(self.require_tensor(), p, self._positions(axis), keepdim)
+        return torch.linalg.vector_norm(
+            for_norms(self.require_tensor()), p, self._positions(axis), keepdim
+        )
 
     def contract_between(self, other: "Node") -> "Node":
         """Sum over all bonds to ``other``; the same as ``self @ other``."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from tnlib.kernels.modes import is_plain, transforming
 
 Tensors = Sequence[Tensor]
-_DTYPES = (torch.float32, torch.float64)
+_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 imported = cache(import_module)  # For modules that import Numba or Triton, which takes a while.
 
@@ -50,10 +50,14 @@ class _Bridge(torch.autograd.Function):
         return None, *[grad if need else None for grad, need in zip(found, needs, strict=True)]
 
 
-def suits(tensors: Tensors, *, on_cuda: bool = False) -> bool:
+def suits(tensors: Tensors, *, on_cuda: bool = False, or_complex: bool = False) -> bool:
     """Return whether compiled code for the CPU, or for CUDA, can take these tensors."""
     dtype = tensors[0].dtype
-    if torch.compiler.is_compiling() or transforming() or dtype not in _DTYPES:
+    if (
+        torch.compiler.is_compiling()
+        or transforming()
+        or dtype not in _DTYPES[: 4 if or_complex else 2]
+    ):
         return False
     for it in tensors:
         if not ((it.is_cuda if on_cuda else it.is_cpu) and it.dtype == dtype and it.numel()):

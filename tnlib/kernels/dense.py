@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tnlib.compiler import ops
 from tnlib.compiler.layouts import IndexTable
+from tnlib.devices import for_norms
 from tnlib.kernels import implements
 from tnlib.kernels.modes import cacheable
 
@@ -90,7 +91,9 @@ def _with_number(op: ops.WithNumber, tensor: Tensor) -> Tensor:
 
 def norms(op: ops.Renormalize, moderate: Tensor, is_zero: Tensor) -> Tensor:
     """Return the norms to divide by. Where they are zero they count as 1, and have no gradient."""
-    found = torch.linalg.vector_norm(moderate.masked_fill(is_zero, 1), op.p, op.axes, keepdim=True)
+    found = torch.linalg.vector_norm(
+        for_norms(moderate.masked_fill(is_zero, 1)), op.p, op.axes, keepdim=True
+    )
     return found.masked_fill(is_zero, 1)
 
 

@@ -20,13 +20,15 @@ from numba.extending import intrinsic
 
 from tnlib.kernels.simd import VECTOR_BYTES, Code, Intrinsic, typed
 
-Tables = tuple[np.ndarray | tuple[int, ...], ...]  # The integer arguments of a kernel.
+Tables = tuple[
+    np.ndarray | tuple[int, ...] | bool | None, ...
+]  # The integer arguments of a kernel.
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Some of Numba's thread pools abort on concurrent launches, and others after a fork.
 _pool = threading.Lock()
 _importing_process = os.getpid()
-_addresses: dict[tuple[Dispatcher, np.dtype], int] = {}
+_addresses: dict[tuple[object, ...], int] = {}
 
 
 def _avoid_a_second_openmp() -> None:
@@ -100,13 +102,13 @@ def call_compiled(_: object, address: types.Integer, arguments: types.Tuple) -> 
 
 
 def _address(kernel: Dispatcher, dtype: np.dtype, args: tuple[object, ...]) -> int:
-    if (kernel, dtype) not in _addresses:
+    if (key := (kernel, dtype, *map(type, args[0]))) not in _addresses:  # type: ignore[call-overload]
         kinds = tuple(map(numba.typeof, (0, *args)))
         kernel.compile(kinds)
         result = kernel.overloads[kinds]
         name = result.fndesc.llvm_func_name
-        _addresses[kernel, dtype] = result.library.get_pointer_to_function(name)
-    return _addresses[kernel, dtype]
+        _addresses[key] = result.library.get_pointer_to_function(name)
+    return _addresses[key]
 
 
 @cache
@@ -130,7 +132,7 @@ def launch(
     Args:
         module: Has that kernel, and its parallel loop ``run_tasks(address, tables, arrays)``.
         tables: Its integer arguments.
-        arrays: Its others. The first has the floating dtype, the only type that may vary.
+        arrays: Its others. The first has the floating dtype, and no other type varies.
         n_tasks: How many tasks there are, at most ``n_threads()``.
         scratch: The number of floats that each task needs for itself.
     """

@@ -4,6 +4,7 @@ A vector holds ``VECTOR_BYTES`` of floats. LLVM maps it to one AVX-512 register,
 four of NEON, so the kernels name no instruction set. ``NUMBA_BOUNDSCHECK=1`` checks every access.
 """
 
+import math
 import platform
 from collections.abc import Callable, Sequence
 
@@ -182,6 +183,7 @@ def _lanewise(write: Callable[[Code, ir.Value, ir.Value], ir.Value]) -> Callable
 
 add = _lanewise(lambda code, a, b: code.builder.fadd(a, b))
 multiply = _lanewise(lambda code, a, b: code.builder.fmul(a, b))
+divide = _lanewise(lambda code, a, b: code.builder.fdiv(a, b))
 max_abs = _lanewise(
     lambda code, largest, value: code.either(code.call("fabs", value), ">", largest)
 )
@@ -268,6 +270,31 @@ def binary_exponent(_: object, size: Vector) -> Intrinsic:
         )
 
     return typed(pair(size), write)
+
+
+@intrinsic
+def two_to(_: object, power: Vector) -> Intrinsic:
+    """Return ``2**power``, for powers up to 0. LLVM's own would call libm for each lane."""
+    n_digits, bias, degree = (23, 127, 7) if power.dtype.bitwidth == 32 else (52, 1023, 13)
+
+    def write(code: Code, value: ir.Value) -> ir.Value:
+        builder, kind = code.builder, value.type
+
+        def each(number: float) -> ir.Value:
+            return kind([float(number)] * kind.count)
+
+        value, magic = code.either(each(-bias), ">", value), each(1.5 * 2**n_digits + bias)
+        whole = builder.fadd(
+            value, magic
+        )  # Rounds it, and leaves it with the bias in the last bits.
+        rest, total = builder.fsub(value, builder.fsub(whole, magic)), each(0)
+        for k in range(degree, -1, -1):
+            total = code.call("fmuladd", total, rest, each(math.log(2) ** k / math.factorial(k)))
+        bits = code.bits(whole)
+        scale = builder.shl(bits, bits.type([n_digits] * kind.count))
+        return builder.fmul(total, builder.bitcast(scale, kind))
+
+    return typed(power(power), write)
 
 
 @intrinsic

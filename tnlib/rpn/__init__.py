@@ -10,13 +10,10 @@ from tnlib.rpn.expansions.base import (
 from tnlib.rpn.expansions.basic import (
     ArcHyperbolicExpansion,
     ArcTrigonometricExpansion,
-    BSplineExpansion,
     CombinatorialExpansion,
     FourierExpansion,
-    GaussianRBFExpansion,
     HyperbolicExpansion,
     IdentityExpansion,
-    InverseQuadraticRBFExpansion,
     LinearExpansion,
     ReciprocalExpansion,
     TrigonometricExpansion,
@@ -30,6 +27,11 @@ from tnlib.rpn.expansions.densities import (
     HybridProbabilisticExpansion,
     LaplaceExpansion,
     NormalExpansion,
+)
+from tnlib.rpn.expansions.local import (
+    BSplineExpansion,
+    GaussianRBFExpansion,
+    InverseQuadraticRBFExpansion,
 )
 from tnlib.rpn.expansions.polynomials import (
     BesselExpansion,

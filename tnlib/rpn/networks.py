@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tnlib.errors import ShapeError
 from tnlib.graph.network import Explanation
-from tnlib.rpn.expansions import basic
+from tnlib.rpn.expansions import basic, local
 from tnlib.rpn.expansions.base import TaylorExpansion
 from tnlib.rpn.head import RPNHead
 from tnlib.rpn.parts import Steps
@@ -23,8 +23,8 @@ Fusion = Literal["mean", "sum", "product", "concat", "learned"]
 Kernel = Literal["linear", "gaussian", "inverse_quadratic"]
 _KERNELS = {
     "linear": basic.IdentityExpansion,
-    "gaussian": basic.GaussianRBFExpansion,
-    "inverse_quadratic": basic.InverseQuadraticRBFExpansion,
+    "gaussian": local.GaussianRBFExpansion,
+    "inverse_quadratic": local.InverseQuadraticRBFExpansion,
 }
 
 
@@ -125,7 +125,7 @@ def mlp(dims: Sequence[int], activation: Steps = "relu") -> RPN:
 
 def kan(dims: Sequence[int], grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3) -> RPN:
     """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU."""
-    splines, base = basic.BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
+    splines, base = local.BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
     return RPN([RPNHead(m, n, splines, remainder=base) for m, n in _sizes(dims)])
 
 

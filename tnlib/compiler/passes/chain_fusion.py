@@ -196,7 +196,7 @@ def _joins_two_segments(chain: Step, left: Step, right: Step, product: Step) -> 
     if not isinstance(chain.op, ops.ChainProduct) or not isinstance(product.op, ops.Einsum):
         return False
     layout, (batch, *output) = chain.op.layout, product.op.output or (None,)
-    if (len(layout.segments), layout.n_rows, chain.op.n_batches) != (2, 2, 1):
+    if (len(layout.segments), layout.most_rows, chain.op.n_batches) != (2, 1, 1):
         return False
     ends, cores = (*left.writes, *right.writes), chain.writes[4:]
     if left.reads + right.reads != chain.writes[:4] or sorted(product.reads) != sorted(

@@ -3,15 +3,15 @@
 Beside the portable path, a back end is a module with two functions, for contiguous tensors:
 
 - ``forward(reports, layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an
-  exponent for each row of each segment, ``(batch, n_rows)``, and flat states, which are empty unless
-  ``keep``. It appends what it finds about their range to ``reports``.
+  exponent for each segment, ``(batch, segment)``, and flat states, which are empty unless ``keep``.
+  It appends what it finds about their range to ``reports``.
 - ``backward(layout, x, weights, states, grad_ends, needs_x, needs_weights)`` returns the
   gradients of ``x`` and of each weight.
 """
 
 import math
 import os
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 import torch
@@ -22,7 +22,7 @@ from tnlib.compiler.layouts import ChainLayout
 from tnlib.errors import ShapeError
 from tnlib.kernels import bridge, implements, scaling
 from tnlib.kernels.bridge import Tensors
-from tnlib.kernels.chain import portable, trial
+from tnlib.kernels.chain import portable, realified, trial
 from tnlib.kernels.magnitudes import Report, are_ordinary, judge, measure
 from tnlib.kernels.modes import can_wait
 
@@ -33,9 +33,9 @@ _verdicts: dict[tuple[Backend, torch.device, int], bool] = {}
 
 def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
     """Return the fastest back end that can take these operands."""
-    if bridge.suits(tensors):
+    if bridge.suits(tensors, or_complex=not layout.has_maps):
         return "numba"
-    fits = layout.n_rows == len(layout.segments) and layout.widest <= cost.WIDEST_FOR_TRITON
+    fits = layout.most_rows == 1 and layout.widest <= cost.WIDEST_FOR_TRITON
     fits = fits and not layout.has_maps and tensors[0].dtype == torch.float32
     if not (fits and bridge.suits(tensors, on_cuda=True)) or os.environ.get("TNLIB_TRITON") == "0":
         return "torch"
@@ -47,16 +47,12 @@ def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
 def _is_proven(backend: Backend, layout: ChainLayout, x: Tensor) -> bool:
     """Try a back end once for each device and each size of bond that it is compiled for."""
 
-    def new(*tensors: Tensor) -> tuple[Tensor, Tensor]:
-        call = _Segments(layout, backend, [])
-        return bridge.run(call, tensors)[0], call.exponents
-
-    def known(*tensors: Tensor) -> tuple[Tensor, Tensor]:
-        ends, exponents, *_ = portable.products([], layout, *tensors)
-        return ends, exponents
-
     key = backend, x.device, layout.padded_bond
     if key not in _verdicts and can_wait(x):
+        new, known = (
+            partial(_compiled_products, [], layout, backend),
+            partial(portable.products, [], layout),
+        )
         _verdicts[key] = trial.passes(backend.capitalize(), new, known, layout, x.device)
     return _verdicts.get(key, False)
 
@@ -77,45 +73,37 @@ def chain_product(
         dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         tensors = [tensor.to(dtype) for tensor in tensors]
     backend = backend_for(layout, tensors)
-    if op.epilogue and backend == "numba":
+    if op.epilogue and backend == "numba" and not tensors[0].is_complex():
         return bridge.run(_WithEpilogue(op, reports), tensors)
     tensors[0] = tensors[0].reshape(math.prod(batch), layout.n_columns)
     if backend == "torch":
-        ends, exponents, *passed = portable.products(
-            reports, layout, *tensors, max_elements=max_elements
-        )
+        found = portable.products(reports, layout, *tensors, max_elements=max_elements)
     else:
-        call = _Segments(layout, backend, reports)
-        (ends, *passed), exponents = bridge.run(call, tensors), call.exponents
+        found = _compiled_products(reports, layout, backend, *tensors)
+    ends, exponents, *passed = found
     if op.epilogue:
         return [_joined(reports, layout, ends, exponents, *passed)]
-    results = _by_segment(reports, layout, ends, exponents, backend != "torch")
+    results = []
+    all_ends = ends.split_with_sizes([it.rows * it.width for it in layout.segments], 1)
+    for end, exponent in zip(all_ends, exponents.unbind(1), strict=True):
+        if backend == "torch":  # Later steps take only whole exponents.
+            end, exponent = (end * exponent.frac().exp2()[:, None]).to(end.dtype), exponent.trunc()
+        results += [end, exponent]
     return [*[it if len(batch) == 1 else it.view(*batch, *it.shape[1:]) for it in results], *passed]
 
 
-def _by_segment(
-    reports: list[Report], layout: ChainLayout, ends: Tensor, exponents: Tensor, are_whole: bool
+def _compiled_products(
+    reports: list[Report], layout: ChainLayout, backend: Backend, x: Tensor, *weights: Tensor
 ) -> list[Tensor]:
-    """Return each segment's product, and one whole exponent for all its rows: that of the largest."""
-    all_ends = ends.split_with_sizes([it.rows * it.width for it in layout.segments], 1)
-    all_exponents = exponents.split_with_sizes([it.rows for it in layout.segments], 1)
-    results = []
-    for end, own in zip(all_ends, all_exponents, strict=True):
-        if not are_whole:  # All rows have the same, too.
-            whole = own[:, :1].floor()
-            end, own = (end * (own[:, :1] - whole).exp2()).to(end.dtype), whole
-        elif own.shape[1] > 1:
-            rows = end.unflatten(1, (own.shape[1], -1))
-            dead = rows.detach().abs().amax(2) == 0
-            top = own.masked_fill(dead, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
-            # A factor that would underflow stays just above zero, where the report notices it.
-            least = math.log2(torch.finfo(end.dtype).tiny)
-            factors = (own - top).clamp(least, 120.0).exp2()
-            end, own = (rows * factors.unsqueeze(2)).to(end.dtype).flatten(1), top
-            scales = measure([factors.masked_fill(dead, 1) / 2])
-            reports.append(judge(end.dtype, measure([end]), measure([rows]), scales))
-        results += [end, own[:, 0]]
-    return results
+    """Like ``portable.products``."""
+    if x.is_complex():
+        real, tensors = realified.as_real(layout, x, weights)
+        ends, exponents = _compiled_products(reports, real, backend, *tensors)
+        ends = realified.complex_ends(layout, ends)
+        return [ends, exponents, *portable.passthroughs(layout, weights)]
+    call = _Segments(layout, backend, reports)
+    ends, *passed = bridge.run(call, [x, *weights])
+    return [ends, call.exponents, *passed]
 
 
 def _joined(
@@ -161,7 +149,7 @@ class _Segments:
 
     def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         ends, exponents, *passed = portable.products([], self.layout, *tensors)
-        widths = [it.width for it in self.layout.segments for _ in range(it.rows)]
+        widths = [it.rows * it.width for it in self.layout.segments]
         shifts = (exponents - self.exponents).clamp(max=120).exp2().split(1, dim=1)
         rows = [row * shift for row, shift in zip(ends.split(widths, 1), shifts, strict=True)]
         return torch.cat(rows, 1), *passed

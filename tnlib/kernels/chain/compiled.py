@@ -9,10 +9,10 @@ import numpy as np
 from numba import int64, njit, prange
 
 from tnlib.kernels.cache import cached_jit
+from tnlib.kernels.chain import rings
 from tnlib.kernels.jit import call_compiled
 from tnlib.kernels.magnitudes.compiled import Triple, folded, nothing, scan, stays_in_range
 from tnlib.kernels.matrices import (
-    CHUNK,
     ZERO,
     Array,
     Arrays,
@@ -47,7 +47,9 @@ from tnlib.kernels.simd import (
 # The weights, a segment's sites, whether it is mirrored, the features, and the samples and lanes.
 _Chunk = tuple[Array, Array, int, Matrix, int, int]
 # A thread's scratch, as ``run_task`` lays it out.
-_Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array, Array]
+_Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array, Array, Array]
+# Numba leaves out the code behind an argument that is None, so plain chains compile sooner.
+_Flag = bool | None
 # Between these bounds, no product of a normalized state and a feature can leave the range.
 _LOW, _HIGH = 2.0**-42, 2.0**20
 _DRIFT = 16.0  # A state is scaled once a lane is this far from 1.
@@ -167,49 +169,83 @@ def _map(weights: Array, sites: Array, s: int, like: Array) -> Array:
     return whole[sites[s, 7] : sites[s, 7] + sites[s, 8] * sites[s, 4]]
 
 
+@njit(inline="always")
+def _mapped(chunk: _Chunk, s: int, given: Matrix, mapped: Array) -> Matrix:
+    """Return a site's features after its input map."""
+    weights, sites, lanes = chunk[0], chunk[1], chunk[5]
+    matrix, phys, features = (
+        (_map(weights, sites, s, mapped), ZERO, int64(1)),
+        sites[s, 4],
+        (mapped, ZERO, lanes),
+    )
+    product(phys, lanes, sites[s, 8], matrix, phys, given, features)
+    return features
+
+
+@njit(inline="always")
+def _matrix_grid(array: Array, shape: rings.Shape, mirrored: int, lanes: int) -> rings.Grid:
+    """Return a site's matrix, or its gradient, as ``(in, out)``."""
+    grid = (array, ZERO, shape[2] * lanes, lanes)
+    return rings.turned(grid) if mirrored else grid
+
+
 @called
-def _forward(chunk: _Chunk, row: int, keep: bool, states: Array, at: int, work: _Work) -> int:
-    """Multiply out one row of a segment, and return where its last state starts."""
+def _forward(
+    chunk: _Chunk,
+    keep: bool,
+    states: Array,
+    at: int,
+    work: _Work,
+    has_maps: _Flag,
+    has_rings: _Flag,
+) -> int:
+    """Multiply out a segment, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, _, _, exponents, report, mapped = work
-    smallest = 1.0
-    fill(sites[0, 3], lanes, (states, at, lanes), 0.0)
-    for lane in range(0, lanes, vector_length(states)):
-        store(states, at + row * lanes + lane, constant(states, 1.0))
-        store(exponents, lane, constant(states, 0.0))
+    window, span, outer, _, _, _, exponents, report, mapped, matrix = work
+    smallest, rows = 1.0, sites[0, 3]
+    fill(rows * rows, lanes, (states, at, lanes), 0.0)
+    fill(rows, lanes, (states, at, (rows + 1) * lanes), 1.0)
+    fill(int64(1), lanes, (exponents, ZERO, ZERO), 0.0)
     for s in range(len(sites)):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        map_rows = sites[s, 8]
+        map_rows, size, state = sites[s, 8], rows * n_out, (states, at, lanes)
         features = given = _features(column, map_rows or phys, count, x, window, span)
-        if map_rows:
-            features, matrix = (mapped, ZERO, lanes), _map(weights, sites, s, states)
-            product(phys, lanes, map_rows, (matrix, ZERO, int64(1)), phys, given, features)
+        if has_maps is not None and map_rows:
+            features = _mapped(chunk, s, given, mapped)
             if not _survey(phys, lanes, mapped, ZERO, map_rows, given)[0]:
-                results = _magnitudes(phys, count, features)
-                _check(results, _magnitudes(map_rows, count, given), matrix, 1.0, report)
-        if mirrored:
-            _outer(phys, n_in, lanes, features, (states, at, lanes), outer)
-            step, stride = phys * n_in, 1
-        else:
-            _outer(n_in, phys, lanes, (states, at, lanes), features, outer)
-            step, stride = 1, n_out
+                results, own = _magnitudes(phys, count, features), _map(weights, sites, s, states)
+                _check(results, _magnitudes(map_rows, count, given), own, 1.0, report)
+        core = _core(weights, sites, s, states)
         if keep:
-            at += (n_in + 1) * lanes
-        core = (_core(weights, sites, s, states), ZERO, step)
-        product(n_out, lanes, n_in * phys, core, stride, outer, (states, at, lanes))
-        is_moderate, is_near_one = _survey(n_out, lanes, states, at, phys, features)
+            at += (rows * n_in + 1) * lanes
+        if has_rings is not None and rows > 1:
+            at = at if keep else len(states) // 2 - at
+            shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
+            rings.site_matrix(shape, lanes, core, features, matrix)
+            old, new = (states, state[1], n_in * lanes, lanes), (states, at, n_out * lanes, lanes)
+            site = _matrix_grid(matrix, shape, mirrored, lanes)
+            rings.multiply_grids(rows, n_out, n_in, lanes, old, site, new)
+        else:
+            if mirrored:
+                _outer(phys, n_in, lanes, features, state, outer)
+                step, stride = phys * n_in, 1
+            else:
+                _outer(n_in, phys, lanes, state, features, outer)
+                step, stride = 1, n_out
+            product(
+                n_out, lanes, n_in * phys, (core, ZERO, step), stride, outer, (states, at, lanes)
+            )
+        is_moderate, is_near_one = _survey(size, lanes, states, at, phys, features)
         if is_moderate:
             smallest = _LOW / _HIGH
         else:
-            results = _magnitudes(n_out, count, (states, at, lanes))
-            smallest = _check(
-                results, _magnitudes(phys, count, features), core[0], smallest, report
-            )
+            results = _magnitudes(size, count, (states, at, lanes))
+            smallest = _check(results, _magnitudes(phys, count, features), core, smallest, report)
         if is_near_one:
-            for lane in range(at + n_out * lanes, at + (n_out + 1) * lanes, vector_length(states)):
+            for lane in range(at + size * lanes, at + (size + 1) * lanes, vector_length(states)):
                 store(states, lane, constant(states, 1.0))
         else:
-            _normalize(n_out, lanes, states, at, exponents)
+            _normalize(size, lanes, states, at, exponents)
     if smallest * smallest < np.finfo(states.dtype).tiny:  # Two segments may meet without a check.
         report[0] = 0
     return at
@@ -262,115 +298,144 @@ def _backward(
     states: Array,
     at: int,
     work: _Work,
-    grad_weights: Array,
-    grad_x: Array,
-    adds: bool,
+    targets: tuple[Array, Array, bool],
+    has_maps: _Flag,
+    has_rings: _Flag,
 ) -> None:
-    """Carry the gradient in ``work`` back from the state at ``at``. Empty targets are skipped."""
-    weights, sites, mirrored, x, count, lanes = chunk
-    window, span, outer, _, core, grad, _, _, mapped = work
+    """Carry the gradient in ``work`` back from the state at ``at``.
+
+    ``targets`` are the gradients of the weights and of the features, which are skipped if empty, and
+    whether to add to the first.
+    """
+    (weights, sites, mirrored, x, count, lanes), (grad_weights, grad_x, adds) = chunk, targets
+    window, span, outer, turned, scratch, grad, _, _, mapped, matrix = work
+    rows, found = sites[0, 3], (scratch, ZERO, lanes)
     for s in range(len(sites) - 1, -1, -1):
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
-        map_rows = sites[s, 8]
+        map_rows, needs_x = sites[s, 8], len(grad_x) > 0 and column >= 0
         features = given = _features(column, map_rows or phys, count, x, window, span)
-        if map_rows:
-            features, matrix = (mapped, ZERO, lanes), _map(weights, sites, s, states)
-            product(phys, lanes, map_rows, (matrix, ZERO, int64(1)), phys, given, features)
-        _outer(int64(1), n_out, lanes, (states, at + n_out * lanes, lanes), grad, grad)
-        at -= (n_in + 1) * lanes
-        state = (states, at, lanes)
-        if mirrored:
-            shape, left, right = (n_out, phys, n_in), grad, state
-            step, stride = 1, phys * n_in
-            bond_step, phys_step = outer[2], n_in * outer[2]
+        if has_maps is not None and map_rows:
+            features = _mapped(chunk, s, given, mapped)
+        scale, core = (states, at + rows * n_out * lanes, lanes), _core(weights, sites, s, states)
+        at -= (rows * n_in + 1) * lanes
+        shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
+        if has_rings is not None and rows > 1:
+            _outer(int64(1), rows * n_out, lanes, scale, grad, outer)
+            scaled, site = (
+                (outer[0], ZERO, n_out * outer[2], outer[2]),
+                _matrix_grid(matrix, shape, mirrored, lanes),
+            )
+            rings.site_matrix(shape, lanes, core, features, matrix)
+            new = (grad[0], ZERO, n_in * grad[2], grad[2])
+            rings.multiply_grids(rows, n_in, n_out, lanes, scaled, rings.turned(site), new)
+            rings.multiply_grids(
+                n_in, n_out, rows, lanes, (states, at, lanes, n_in * lanes), scaled, site
+            )
+            if len(grad_weights):
+                out = _core(grad_weights, sites, s, states)
+                rings.core_gradient(
+                    shape, (count, lanes), features, matrix, (turned, scratch), out, adds
+                )
+            if needs_x or map_rows:
+                rings.features_gradient(shape, lanes, core, matrix, scratch)
         else:
-            shape, left, right = (n_in, phys, n_out), state, grad
-            step, stride = n_out, 1
-            bond_step, phys_step = phys * outer[2], outer[2]
-        if len(grad_weights):
-            out = _core(grad_weights, sites, s, states)
-            _core_gradient(shape, chunk, left, features, right, work, out, adds)
-        turned = (_core(weights, sites, s, states), ZERO, step)
-        product(n_in * phys, lanes, n_out, turned, stride, grad, outer)
-        _fold(n_in, phys, lanes, (outer[0], ZERO, bond_step), phys_step, features, grad)
-        needs_x, found = len(grad_x) > 0 and column >= 0, (core, ZERO, lanes)
-        if needs_x or map_rows:  # The gradient of the features, as the core takes them.
-            _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, found)
-        if map_rows and len(grad_weights):
-            out = _map(grad_weights, sites, s, states)
-            _map_gradient(map_rows, phys, lanes, given, found, out, adds)
-        if map_rows and needs_x:
-            matrix = _map(weights, sites, s, states)
-            product(map_rows, lanes, phys, (matrix, ZERO, phys), int64(1), found, features)
-            found = features
-        if needs_x:
-            for lane in range(count):
-                for i in range(map_rows or phys):
-                    grad_x[x[1] + lane * x[2] + column + i] += found[0][i * lanes + lane]
+            _outer(int64(1), n_out, lanes, scale, grad, grad)
+            state = (states, at, lanes)
+            if mirrored:
+                left, right, step, stride = grad, state, 1, phys * n_in
+                bond_step, phys_step = outer[2], n_in * outer[2]
+            else:
+                left, right, step, stride = state, grad, n_out, 1
+                bond_step, phys_step = phys * outer[2], outer[2]
+            if len(grad_weights):
+                out = _core(grad_weights, sites, s, states)
+                _core_gradient(shape, chunk, left, features, right, work, out, adds)
+            product(n_in * phys, lanes, n_out, (core, ZERO, step), stride, grad, outer)
+            _fold(n_in, phys, lanes, (outer[0], ZERO, bond_step), phys_step, features, grad)
+            if needs_x or map_rows:  # The gradient of the features, as the core takes them.
+                _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, found)
+        of_given = found
+        if has_maps is not None and map_rows:
+            if len(grad_weights):
+                out = _map(grad_weights, sites, s, states)
+                _map_gradient(map_rows, phys, lanes, given, found, out, adds)
+            if needs_x:
+                own, of_given = (_map(weights, sites, s, states), ZERO, phys), features
+                product(map_rows, lanes, phys, own, int64(1), found, of_given)
+        for lane in range(count if needs_x else 0):
+            for i in range(map_rows or phys):
+                grad_x[x[1] + lane * x[2] + column + i] += of_given[0][i * lanes + lane]
 
 
 @cached_jit(_nrt=False)
 def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
     """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
-    tasks, segments, all_sites, bounds, sizes = tables
+    tasks, segments, all_sites, bounds, sizes, has_maps, has_rings = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
-    backward, n_columns, n_ends, n_rows, padded_batch, span, step = sizes
+    backward, n_columns, n_ends, most_lanes, padded_batch, span, step = sizes
     first_segment, last_segment, start, stop, replica = tasks[task]
-    mine, length = scratch[task], vector_length(x)
+    mine, length, report = scratch[task], vector_length(x), reports[task]
     window = (mine[bounds[0] : bounds[1]], length, step)
     outer = (mine[bounds[1] : bounds[2]], ZERO, step)
     grad = (mine[bounds[2] : bounds[3]], ZERO, step)
     turned, core = mine[bounds[3] : bounds[4]], mine[bounds[4] : bounds[5]]
-    total, mapped = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
-    unsaved, report = mine[bounds[7] : bounds[8]], reports[task]
-    work = (window, span, outer, turned, core, grad, total, report, mapped)
+    total, unsaved = mine[bounds[5] : bounds[6]], mine[bounds[6] : bounds[7]]
+    mapped, matrix = mine[bounds[7] : bounds[8]], mine[bounds[8] : bounds[9]]
+    work = (window, span, outer, turned, core, grad, total, report, mapped, matrix)
     report[0], report[1], report[2], report[3] = 1, _LOW, _HIGH, 0
-    mode = flush_denormals()
-    for sample in range(start, stop, CHUNK):
-        count = min(CHUNK, stop - sample)
+    mode, is_saved = flush_denormals(), len(saved) > 0
+    for sample in range(start, stop, most_lanes):
+        count = min(most_lanes, stop - sample)
         lanes = (count + length - 1) // length * length
         window[0][:2].view(np.int32)[0] = -span
         fill(int64(1), lanes, window, 1.0)
         if count < lanes:
             fill(span, length, (window[0], step + lanes, step), 1.0)
         for segment in range(first_segment, last_segment):
-            first_site, last_site, mirrored, first_end, first_row, saved_at, n_states = segments[
-                segment
-            ]
+            first_site, last_site, mirrored, first_end, saved_at, n_states = segments[segment]
             sites = all_sites[first_site:last_site]
             chunk = (weights, sites, mirrored, (x, sample * n_columns, n_columns), count, lanes)
-            width, is_saved = sites[-1, 5], len(saved) > 0 and saved_at >= 0
+            size, end = sites[0, 3] * sites[-1, 5], (ends, sample * n_ends + first_end, n_ends)
             states = saved if is_saved else unsaved
             at = saved_at * padded_batch + sample * n_states if is_saved else 0
-            for row in range(sites[0, 3]):
-                end = (ends, sample * n_ends + first_end + row * width, n_ends)
-                if backward and is_saved:
-                    last = at + (n_states - width - 1) * lanes
-                else:
-                    last = _forward(chunk, row, is_saved or backward > 0, states, at, work)
-                if backward:
-                    fill(width, lanes, grad, 0.0)
-                    transpose(count, width, end, grad)
-                    adds = sample > start or row > 0
-                    _backward(chunk, states, last, work, grad_weights[replica], grad_x, adds)
-                else:
-                    transpose(width, count, (states, last, lanes), end)
-                    for lane in range(count):
-                        exponents[(sample + lane) * n_rows + first_row + row] = total[lane]
-                        report[3] = max(report[3], abs(total[lane]))
+            if backward and is_saved:
+                last = at + (n_states - size - 1) * lanes
+            else:
+                keep = is_saved or backward > 0
+                last = _forward(chunk, keep, states, at, work, has_maps, has_rings)
+            if backward:
+                fill(size, lanes, grad, 0.0)
+                transpose(count, size, end, grad)
+                targets = (grad_weights[replica], grad_x, sample > start)
+                _backward(chunk, states, last, work, targets, has_maps, has_rings)
+            else:
+                transpose(size, count, (states, last, lanes), end)
+                for lane in range(count):
+                    exponents[(sample + lane) * len(segments) + segment] = total[lane]
+                    report[3] = max(report[3], abs(total[lane]))
     restore_mode(mode)
 
 
 @cached_jit(parallel=True)
 def run_tasks(address: int, tables: Arrays, arrays: Arrays) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
-    tasks, segments, sites, bounds, sizes = tables
+    tasks, segments, sites, bounds, sizes, has_maps, has_rings = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
-            (tasks, segments, sites, bounds, sizes),
-            (x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch),
+            (tasks, segments, sites, bounds, sizes, has_maps, has_rings),
+            (
+                x,
+                weights,
+                ends,
+                exponents,
+                saved,
+                grad_weights,
+                grad_x,
+                reports,
+                scratch,
+            ),
         )
         call_compiled(address, arguments)
 

@@ -20,44 +20,39 @@ from tnlib.kernels.simd import VECTOR_BYTES
 _WINDOW = 64  # Feature columns that are transposed at a time.
 _NO_GRADIENTS = np.empty((jit.MOST_THREADS, 0, 2), dtype=np.int64)
 
-_Tables = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]
+_Tables = tuple[
+    np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[int, ...], bool | None, bool | None
+]
 
 
 class _Geometry(NamedTuple):
     """What a layout fixes, whatever the batch.
 
-    A row of ``segments`` holds: first site, last site, mirrored, first column of the ends, first
-    column of the exponents, first saved state, number of states. Segments with several rows would
-    save bond-squared states, so theirs are recomputed, and their first saved state is -1.
+    A row of ``segments`` holds: first site, last site, mirrored, first column of the ends, first saved
+    state, number of states.
     """
 
     segments: np.ndarray
     sites: np.ndarray
     n_ends: int
-    n_rows: int
     n_saved: int
-    n_recomputed: int
     work: tuple[int, ...]
     gaps: tuple[tuple[int, int, int], ...]
 
 
 @lru_cache(maxsize=64)
 def _geometry(layout: ChainLayout) -> _Geometry:
-    segments, n_sites, n_ends, n_rows, n_saved = [], 0, 0, 0, 0
+    segments, n_sites, n_ends, n_saved = [], 0, 0, 0
     for segment in layout.segments:
-        last, saved_at = n_sites + len(segment.sites), n_saved if segment.rows == 1 else -1
-        segments.append(
-            (n_sites, last, segment.mirrored, n_ends, n_rows, saved_at, segment.n_states)
-        )
-        n_sites, n_ends, n_rows = last, n_ends + segment.rows * segment.width, n_rows + segment.rows
-        n_saved += segment.n_states if segment.rows == 1 else 0
+        last = n_sites + len(segment.sites)
+        segments.append((n_sites, last, segment.mirrored, n_ends, n_saved, segment.n_states))
+        n_sites, n_ends = last, n_ends + segment.rows * segment.width
+        n_saved += segment.n_states
     return _Geometry(
         np.array(segments, dtype=np.int64),
         np.array([site for segment in layout.segments for site in segment.sites], dtype=np.int64),
         n_ends,
-        n_rows,
         n_saved,
-        max((segment.n_states for segment in layout.segments if segment.rows > 1), default=0),
         tuple(segment.multiply_adds for segment in layout.segments),
         tuple(_gaps(layout)),
     )
@@ -86,32 +81,49 @@ def _share(work: tuple[int, ...], batch: int, length: int, threads: int) -> list
     return [(*segments, *samples, replica) for segments in groups for replica, samples in parts]
 
 
+def _saves_states(layout: ChainLayout, batch: int) -> bool:
+    """A ring has bond-squared states for each site. If those are many, it computes them again."""
+    return layout.most_rows == 1 or _geometry(layout).n_saved * batch <= cost.MOST_RING_STATES
+
+
 @lru_cache(maxsize=256)
 def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward: bool) -> _Tables:
-    """Return the integer arguments of the kernel: tasks, segments, sites, scratch bounds, sizes."""
-    geometry, n_columns = _geometry(layout), layout.n_columns
+    """Return the kernel's integer arguments: tasks, segments, sites, scratch bounds, sizes, flags."""
+    geometry, n_columns, rows = _geometry(layout), layout.n_columns, layout.most_rows
     tasks = _share(geometry.work, batch, length, threads)
-    lanes = min(CHUNK, jit.round_up(max(task[3] - task[2] for task in tasks), length))
+    lanes = jit.round_up(max(task[3] - task[2] for task in tasks), length)
+    lanes = min(lanes, CHUNK if rows == 1 else 2 * length)
     step = lanes + (length if lanes > 4 * length else 0)  # Odd steps spread over the cache sets.
     n_in, phys, n_out, _, _, map_rows = geometry.sites.T[3:]
-    bonds, most_phys = np.maximum(n_in, n_out), int(np.maximum(phys, map_rows).max())
-    bond, width = int(bonds.max()), jit.round_up(int((bonds * phys).max()), length)
+    bond, most_phys = layout.widest, int(np.maximum(phys, map_rows).max())
+    width = int((np.maximum(n_in, n_out) * phys).max())
+    width = jit.round_up(max(width, bond * bond * (rows > 1)), length)
     span = min(n_columns, max(_WINDOW, jit.round_up(most_phys, length)))
     core = max(int((n_in * phys * n_out).max()) + length, most_phys * lanes)
+    n_recomputed = 0 if _saves_states(layout, batch) else int(geometry.segments[:, -1].max())
     pieces = (  # In the order in which the kernel unpacks them.
         length + (span + 1) * step,
         width * step,
-        bond * step,
+        rows * bond * step,
         width * lanes if backward else 0,
         jit.round_up(core, length) if backward else 0,
         lanes,
+        (n_recomputed if backward else 2 * (rows * bond + 1)) * lanes,
         (most_phys + 1) * lanes * layout.has_maps,
-        (geometry.n_recomputed if backward else bond + 1) * lanes,
+        width * lanes * (rows > 1),
     )
-    padded = jit.round_up(batch, length)
-    sizes = (int(backward), n_columns, geometry.n_ends, geometry.n_rows, padded, span, step)
+    sizes = (
+        int(backward),
+        n_columns,
+        geometry.n_ends,
+        lanes,
+        jit.round_up(batch, length),
+        span,
+        step,
+    )
     bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
-    return np.array(tasks, dtype=np.int64), geometry.segments, geometry.sites, bounds, sizes
+    flags = layout.has_maps or None, rows > 1 or None
+    return np.array(tasks, dtype=np.int64), geometry.segments, geometry.sites, bounds, sizes, *flags
 
 
 def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
@@ -120,7 +132,10 @@ def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
 
 
 def _launch(
-    tables: _Tables, weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
+    tables: _Tables,
+    weights: Sequence[Tensor],
+    x: np.ndarray,
+    *arrays: np.ndarray,
 ) -> np.ndarray:
     """Return for each task the fields of its ``Report``, and the size of its largest exponent."""
     found = np.empty((len(tables[0]), 4))
@@ -135,9 +150,9 @@ def forward(
     """Return the ends, their exponents, and the states for ``backward`` if ``keep`` is set."""
     geometry, flat, batch = _geometry(layout), jit.flat(x), x.shape[0]
     ends = np.empty((batch, geometry.n_ends), flat.dtype)
-    exponents = np.empty((batch, geometry.n_rows), flat.dtype)
+    exponents = np.empty((batch, len(layout.segments)), flat.dtype)
     n_saved = geometry.n_saved * jit.round_up(batch, VECTOR_BYTES // flat.itemsize)
-    saved = jit.aligned(n_saved * keep, flat.dtype)
+    saved = jit.aligned(n_saved * (keep and _saves_states(layout, batch)), flat.dtype)
     outputs = (ends.ravel(), exponents.ravel(), saved, _NO_GRADIENTS, saved[:0])
     found = _launch(_tables_for(layout, x, backward=False), weights, flat, *outputs)
     for in_range, smallest, largest, exponent in found.tolist():

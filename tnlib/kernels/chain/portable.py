@@ -114,7 +114,7 @@ def _gathered(
 def _takes_tree(layout: ChainLayout, x: Tensor, group: int) -> bool:
     batch = BATCH if torch.compiler.is_exporting() else len(x)  # An export serves any batch.
     limit = cost.TREE_LIMIT_ON_CPU if x.is_cpu else cost.TREE_LIMIT
-    return layout.n_rows > len(layout.segments) or batch * layout.widest**2 <= limit * group
+    return layout.most_rows > 1 or batch * layout.widest**2 <= limit * group
 
 
 def _multiplied(
@@ -155,12 +155,9 @@ def _in_parts(
 def products(
     reports: list[Report], layout: ChainLayout, x: Tensor, *weights: Tensor, max_elements: int = 0
 ) -> list[Tensor]:
-    """Return the ends ``(batch, n_ends)``, their exponents ``(batch, n_rows)`` and the passthroughs.
+    """Return the ends ``(batch, n_ends)``, their exponents ``(batch, segment)`` and the passthroughs.
 
-    A segment's rows have one exponent, which need not be a whole number.
+    The exponents need not be whole numbers.
     """
     ends, exponents = _in_parts(reports, layout, max_elements, x, *weights)
-    if layout.n_rows > len(layout.segments):
-        each = zip(exponents, layout.segments, strict=True)
-        exponents = torch.cat([own.expand(segment.rows, -1) for own, segment in each])
     return [ends.to(x.dtype), exponents.T, *passthroughs(layout, weights)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler.layouts import ChainLayout
+from tnlib.devices import for_norms
 from tnlib.kernels.magnitudes import Report, judge, measure, merged, normalized, remarkable
 from tnlib.kernels.modes import on_host
 from tnlib.kernels.scaling import split_exponent
@@ -79,11 +80,7 @@ def careful(
 
 
 def _norms(tensor: Tensor, order: float, axes: int | None = None) -> Tensor:
-    """A complex entry counts as its two parts, since Apple's device has no complex norms."""
-    tensor = tensor.detach()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj()).abs().sum(-1)
-    return torch.linalg.vector_norm(tensor, order, axes)
+    return torch.linalg.vector_norm(for_norms(tensor.detach()), order, axes)
 
 
 def quick(

@@ -13,7 +13,7 @@ from tnlib.compiler.layouts import ChainLayout
 from tnlib.kernels.modes import on_host
 
 # From the features and the weights to the ends and their exponents.
-Products = Callable[..., tuple[Tensor, Tensor]]
+Products = Callable[..., list[Tensor]]
 _TOLERANCE, _ROUNDS = 2e-3, 3
 
 
@@ -28,7 +28,7 @@ def _operands(layout: ChainLayout, device: torch.device) -> list[Tensor]:
 
 def _results(products: Products, layout: ChainLayout, operands: list[Tensor]) -> list[Tensor]:
     """Return the logarithms of all products, and the gradients of their sum."""
-    ends, exponents = products(*operands)
+    ends, exponents, *_ = products(*operands)
     rows = ends.split([it.width for it in layout.segments], 1)
     logs = torch.cat(
         [it.log2() + own for it, own in zip(rows, exponents.split(1, 1), strict=True)], 1

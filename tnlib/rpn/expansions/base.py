@@ -102,10 +102,10 @@ def by_feature(terms: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(terms), 2).flatten(1)
 
 
-def check_in_range(expansion: Expansion, x: Tensor, largest_term: Tensor) -> None:
-    """Raise if an expansion overflowed. NaN in the input is passed on."""
-    if can_inspect(x) and not math.isfinite(largest_term.detach().sum()):
-        overflowed = ~largest_term.isfinite() & x.isfinite()
+def check_in_range(expansion: Expansion, x: Tensor, terms: Tensor) -> None:
+    """Raise if some terms, which lie input by input, overflowed. NaN in the input is passed on."""
+    if can_inspect(x) and not math.isfinite(terms.detach().sum()):
+        overflowed = ~terms.isfinite().view(*x.shape, -1).all(2) & x.isfinite()
         if overflowed.any():
             raise OverflowError(
                 f"{expansion} overflows {x.dtype} at x = {x[overflowed][0].item():.4g}; scale the "

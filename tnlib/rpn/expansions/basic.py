@@ -1,4 +1,4 @@
-"""Linear, periodic, local and combinatorial expansions."""
+"""Linear, periodic and combinatorial expansions."""
 
 import math
 from collections.abc import Sequence
@@ -100,80 +100,6 @@ class ArcHyperbolicExpansion(Expansion):
     def expand(self, x: Tensor) -> Tensor:
         u = x.sigmoid()
         return torch.cat([u.asinh(), (u + 1.01).acosh(), (0.99 * u).atanh()], 1)
-
-
-def _checked_range(name: str, interval: Sequence[float]) -> tuple[float, float]:
-    if len(interval) != 2 or not interval[0] < interval[1]:
-        raise ValueError(f"{name} must be (low, high) with low below high, got {interval}")
-    return interval[0], interval[1]
-
-
-class BSplineExpansion(Expansion):
-    """``(*batch, m(t + d))``: the B-splines of degree ``d`` on ``t`` equal cells, input by input.
-
-    The knots go on for ``d`` cells beyond ``grid_range``. Outside them, all features are zero.
-    """
-
-    def __init__(
-        self, grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3, **steps: Steps
-    ) -> None:
-        super().__init__(**steps)
-        self.grid_range = _checked_range("grid_range", grid_range)
-        self.t, self.d = positive("t", t, MOST_TERMS), d if d == 0 else positive("d", d, MOST_ORDER)
-
-    def expand(self, x: Tensor) -> Tensor:
-        (low, high), d, count = self.grid_range, self.d, self.t + self.d
-        position = ((x - low) * (self.t / (high - low)) + d).clamp(-1, count + d)
-        cell = position.detach().floor()
-        if d == 0:  # These jump at the knots, so rounding must not decide what is on the grid.
-            on_grid = (x >= low) & (x <= high)
-            cell = cell.clamp(0, count - 1).masked_fill(~on_grid, -1)
-        offset = position - cell
-        # Only the d + 1 splines that end in cells from this one on are not zero: de Boor's rule.
-        values = [offset * 0 + 1]
-        for k in range(1, d + 1):
-            rising = [(offset + (k - 1 - j)) * value / k for j, value in enumerate(values)]
-            falling = [value - part for value, part in zip(values, rising, strict=True)]
-            values = [falling[0], *map(torch.add, rising, falling[1:]), rising[-1]]
-        last = cell.nan_to_num(float(d)).long().unsqueeze(2)
-        splines = last + torch.arange(-d, 1, device=x.device)
-        inside = torch.stack(values, 2) * ((splines >= 0) & (splines < count))
-        blank = x.new_zeros(*x.shape, count)
-        return blank.scatter_add(2, splines.clamp(0, count - 1), inside).flatten(1)
-
-
-class _RadialExpansion(Expansion):
-    def __init__(
-        self,
-        base_range: Sequence[float] = (-1, 1),
-        num_interval: int = 10,
-        epsilon: float = 1.0,
-        **steps: Steps,
-    ) -> None:
-        super().__init__(**steps)
-        check_positive(epsilon=epsilon)
-        self.base_range, self.epsilon = _checked_range("base_range", base_range), epsilon
-        self.num_interval = positive("num_interval", num_interval, MOST_TERMS)
-
-    def _squares(self, x: Tensor) -> Tensor:
-        low, high = [end * self.epsilon for end in self.base_range]
-        centres = torch.linspace(low, high, self.num_interval, dtype=x.dtype, device=x.device)
-        distances = (x * self.epsilon).unsqueeze(2) - centres
-        return (distances * distances).flatten(1)
-
-
-class GaussianRBFExpansion(_RadialExpansion):
-    """``(*batch, m·num_interval)``: ``exp(-ε²(x - c)²)`` for centres ``c`` across ``base_range``."""
-
-    def expand(self, x: Tensor) -> Tensor:
-        return self._squares(x).neg_().exp_()
-
-
-class InverseQuadraticRBFExpansion(_RadialExpansion):
-    """``(*batch, m·num_interval)``: ``1 / (1 + ε²(x - c)²)`` for centres across ``base_range``."""
-
-    def expand(self, x: Tensor) -> Tensor:
-        return self._squares(x).add_(1).reciprocal_()
 
 
 @lru_cache(maxsize=16)

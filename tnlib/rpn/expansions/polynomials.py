@@ -1,10 +1,13 @@
 """Polynomial families: degrees 1 to ``d`` of the first input, then of the second, and so on."""
 
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import torch
+from numpy.polynomial import Polynomial
 from torch import Tensor
 
+from tnlib.kernels import basis
+from tnlib.kernels.basis import Basis, Family
 from tnlib.rpn.expansions.base import MOST_TERMS, Expansion, by_feature, check_in_range
 from tnlib.rpn.parts import Steps
 from tnlib.sizes import positive
@@ -19,11 +22,31 @@ class Recurrence(NamedTuple):
     e: float = 0.0
 
 
-def _line(x: Tensor, slope: float, offset: float) -> Tensor | float:
+_Rule = tuple[tuple[float, ...], tuple[Recurrence, ...]]  # The start, and the later degrees.
+
+
+def _line(x: Any, slope: float, offset: float) -> Any:
     if not slope:
         return offset
     scaled = x if slope == 1 else slope * x
     return scaled + offset if offset else scaled
+
+
+def _terms(rule: _Rule, x: Any) -> list[Any]:
+    """Return the degrees from 1 on, for a tensor or for NumPy's polynomial ``x``."""
+    (constant, slope, offset), recurrences = rule
+    terms = [constant, _line(x, slope, offset) if slope else x * 0 + offset]
+    for a, b, c, e in recurrences:
+        older = c * terms[-2] if not e else _line(x * x, e, c) * terms[-2]
+        terms.append(_line(x, a, b) * terms[-1] + older)
+    return terms[1:]
+
+
+@lru_cache(maxsize=64)
+def _basis(rule: _Rule) -> Basis | None:
+    if len(rule[1]) >= basis.MOST_DEGREE:
+        return None
+    return Basis(Family.POLYNOMIAL, basis.coefficients(_terms(rule, Polynomial([0, 1])))[None])
 
 
 class PolynomialExpansion(Expansion):
@@ -43,15 +66,15 @@ class PolynomialExpansion(Expansion):
         """Return the coefficients for degree ``k``."""
         raise NotImplementedError
 
+    def _rule(self) -> _Rule:
+        start = self.start or (1, *self.recurrence(1)[:2])
+        return tuple(start), tuple([self.recurrence(k) for k in range(2, self.d + 1)])
+
     def expand(self, x: Tensor) -> Tensor:
-        constant, slope, offset = self.start or (1, *self.recurrence(1)[:2])
-        terms: list[Any] = [constant, _line(x, slope, offset) if slope else x * 0 + offset]
-        for k in range(2, self.d + 1):
-            a, b, c, e = self.recurrence(k)
-            older = c * terms[-2] if not e else _line(x * x, e, c) * terms[-2]
-            terms.append(torch.add(_line(x, a, b) * terms[-1], older))
-        check_in_range(self, x, terms[-1])
-        return by_feature(terms[1:])
+        rule = self._rule()
+        features = basis.expand(x, partial(_basis, rule), lambda x: by_feature(_terms(rule, x)))
+        check_in_range(self, x, features)
+        return features
 
 
 class ChebyshevExpansion(PolynomialExpansion):
