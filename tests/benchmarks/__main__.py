@@ -13,8 +13,11 @@ from tests.benchmarks.timing import hardware
 
 PARTS = [
     "mps.speed",
+    "scan.speed",
+    "chains.speed",
     "mps.resources",
     "rpn.speed",
+    "rpn.kan",
     "rpn.resources",
     "rpn.pairs",
     "models.speed",
@@ -26,7 +29,7 @@ PARTS = [
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-parser.add_argument("--device", default="cpu", help="on cuda, only the first and third run")
+parser.add_argument("--device", default="cpu", help="on cuda, only mps.speed and rpn.speed run")
 args = parser.parse_args()
 
 

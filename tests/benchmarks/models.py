@@ -50,7 +50,7 @@ MODELS = {  # The class and a remark: arguments, keywords, a sample's shape, the
 }
 
 
-def _sample(batch, shape):
+def sample(batch, shape):
     x = torch.rand(batch, *shape)
     x.select(1 if len(shape) == 3 else 2, 0).fill_(1)
     return x
@@ -65,7 +65,7 @@ def _model_row(name):
     ]
     model, cells = ours(), [medians(ours, theirs, seconds=0)]
     for run, batch in [(training_step, 64), (inference, 1), (inference, 1000)]:
-        x = _sample(batch, shape)
+        x = sample(batch, shape)
 
         def peer(options, run=run, x=x):
             other = theirs()
@@ -93,7 +93,7 @@ def speed(device):
     )
 
 
-def _hand_wired(library, n):
+def hand_wired(library, n):
     class Chain(library.TensorNetwork):
         def __init__(self):
             super().__init__()
@@ -118,7 +118,11 @@ def _hand_wired(library, n):
             result = functools.reduce(lambda a, b: a @ b, library.unbind(cores @ data), self.start)
             return result.permute(["batch", "right"])
 
-    return training_step(Chain(), _sample(64, (n, 3)))
+    return Chain()
+
+
+def _by_hand(library, n):
+    return training_step(hand_wired(library, n), sample(64, (n, 3)))
 
 
 def _ladder(library, n):
@@ -148,7 +152,7 @@ def _ladder(library, n):
             sites = [a @ b for a, b in zip(self.data_nodes.values(), self.cores, strict=True)]
             return functools.reduce(lambda a, b: a @ b, sites)
 
-    return training_step(Ladder(), _sample(64, (2 * n, 3)))
+    return training_step(Ladder(), sample(64, (2 * n, 3)))
 
 
 def _operations(library):
@@ -196,8 +200,8 @@ def _operations(library):
             embed = getattr(library.embeddings, function)
             rows[f"embeddings.{function}, {name}"] = functools.partial(embed, *given)
     return rows | {
-        "a step of a chain of 30 wired by hand": _hand_wired(library, 30),
-        "a step of a chain of 500 wired by hand": _hand_wired(library, 500),
+        "a step of a chain of 30 wired by hand": _by_hand(library, 30),
+        "a step of a chain of 500 wired by hand": _by_hand(library, 500),
         "a step of a ladder of 2 x 12 wired by hand": _ladder(library, 12),
         "build and canonicalize 300 sites, bond 20": lambda: state().canonicalize(
             rank=10, renormalize=True

@@ -73,6 +73,7 @@ def speed(device):
             (784, 64, 32, 38465),
             (784, 64, 2, 16),
             (1000, 32, 4, 1001),
+            (600, 42, 6, 600),
         ]:
             head = rpn.RPNHead(
                 m,
@@ -93,6 +94,22 @@ def speed(device):
         ["model", "tnlib, ms", "tinyBIG, ms", "ratio"],
         rows(),
     )
+
+
+def kan(device):
+    import inkan
+
+    def rows():
+        for dims, batch in [
+            *itertools.product([[784, 64, 10]], [64, 512]),
+            ([32, 128, 128, 4], 256),
+        ]:
+            x = torch.rand(batch, dims[0]) * 2 - 1
+            steps = [training_step(it, x) for it in (rpn.kan(dims), inkan.KANNetwork(dims))]
+            yield "-".join(map(str, dims)), batch, *ratio(*medians(*steps, seconds=2))
+
+    header = ["widths", "batch", "tnlib, ms", "inkan, ms", "ratio"]
+    table("KAN: a training step with plain Adam", header, rows())
 
 
 def resources(device):

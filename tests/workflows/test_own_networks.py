@@ -1,5 +1,7 @@
 """Users' own networks prune without declaring anything."""
 
+import copy
+
 import pytest
 import torch
 
@@ -53,3 +55,34 @@ def test_naming_no_bonds_keeps_them_all():
 
     with pytest.raises(ValueError, match="no bonds"):
         tn.prune(Whole(), rank=2)
+
+
+class Reaching(HandWired):
+    """It uses one core's parameter beside its node."""
+
+    def __init__(self, by_name):
+        super().__init__(9)
+        self.reach = None if by_name else [self.out.tensor]
+
+    def forward(self, x):
+        return super().forward(x) + (self.reach[0] if self.reach else self.param_out).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("build", "is_packed"),
+    [
+        (lambda: HandWired(9), True),
+        (lambda: Reaching(True), False),
+        (lambda: Reaching(False), False),
+    ],
+)
+def test_fit_packs_a_network_without_anyone_noticing(build, is_packed):
+    model, data, seen = build().double(), (torch.rand(60, 9, 2), torch.randint(4, (60,))), set()
+    other, before = copy.deepcopy(model), dict(model.named_parameters())
+    options = {"epochs": 2, "batch_size": 2, "seed": 0, "validation": 0.1, "progress": False}
+    tn.fit(model, data, augment=lambda x: seen.add(model.packed) or x, **options)
+    tn.fit(other, data, callbacks=[lambda *_: None], **options)
+    assert seen == {is_packed}
+    assert [*model.named_parameters()] == [*before.items()]
+    for own, expected in zip(model.parameters(), other.parameters(), strict=True):
+        assert_near(own, expected, 1e-9)

@@ -26,10 +26,14 @@ def train_and_prune(folder):
     )  # One rank gets no rows.
     loader = DataLoader(TensorDataset(*data), 10, shuffle=True)
     tn.fit(model, loader, epochs=1, progress=False)
+    weights, metrics = x[:, 1] + 0.1, {"top": lambda output, y: output.max() + y.sum()}
+    weighted = tn.fit(model, data, epochs=1, sample_weight=weights, metrics=metrics, **options)
     small = tn.prune_and_retrain(model, data, keep=0.5, epochs=1, **options).model
     return {
         "state": small.state_dict(),
-        "figures": torch.tensor(history.loss + history.val_loss + history.accuracy),
+        "figures": torch.tensor(
+            [*history.curves.values(), *[it * 2 for it in weighted.curves.values()]]
+        ),
     }, small
 
 

@@ -72,7 +72,8 @@ class Builder:
             whole = self.permute(source.reads[0], order)
             part = ops.Slice(0, first - source.writes[0], count, stride)
             return whole if count == len(source.writes) else self.one(part, whole)
-        return self.one(ops.Stack(), *values)
+        shape, *others = {self.shapes[it] for it in values}
+        return self.one(ops.Stack(not others and all(type(it) is int for it in shape)), *values)
 
     def finish(self, output: int) -> Program:
         """Return the program, without the steps that ``output`` does not depend on."""

@@ -291,7 +291,7 @@ class TensorNetwork(nn.Module):
         Optimizers then see a few tensors instead of one for each node, and kernels read the cores
         in place. Freezing, deleting or moving a single node unpacks the network again.
         """
-        slots = [slot for slot, node in self._storage.owners().items() if node.is_parameter()]
+        slots = self._storage.parameter_slots()
         self._storage.pack(dict(zip(slots, self._storage.read_all(slots), strict=True)))
         self._changed()
 

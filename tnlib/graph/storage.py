@@ -5,7 +5,8 @@ and ``load_state_dict`` work as they do on any module.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
@@ -258,6 +259,35 @@ class Storage:
         self.shards = {}
         self.network._changed()
 
+    def parameter_slots(self) -> list[Slot]:
+        return [slot for slot, node in self.owners().items() if node.is_parameter()]
+
+    def loose_parameters(self) -> list[Tensor]:
+        """Return the tensor of each parameter node of a network that is not packed."""
+        return [self.whole(slot) for slot in self.parameter_slots()]
+
+    @contextmanager
+    def packed_meanwhile(self) -> Iterator[None]:
+        """Pack, and afterwards put the same parameters back, with the values that they have then."""
+        parameters, slots = self.network._parameters, self.parameter_slots()
+        before, keys = dict(parameters), [slot.key for slot in slots]
+        loose = self.loose_parameters()
+        self.pack(dict(zip(slots, loose, strict=True)))
+        for parameter in loose:
+            parameter.__class__ = nn.Parameter  # They are not retired.
+        self.network._changed()
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                torch._foreach_copy_(loose, self.read_all(slots))
+            for slot, key in zip(slots, keys, strict=True):
+                slot.key, slot.piece = key, None
+            parameters.clear()
+            parameters.update(before)
+            self.shards = {}
+            self.network._changed()
+
     def resized_copies(self, shapes: Mapping[Slot, Sequence[int]]) -> dict[Slot, Tensor]:
         """Return new diagonals for the copy nodes whose neighbours take other sizes."""
         diagonals = {}
@@ -324,7 +354,7 @@ class Storage:
         keys = {it: prefix + (key_for(node) if it.piece else it.key) for it, node in owners.items()}
         incoming = {slot: state.pop(key) for slot, key in keys.items() if key in state}
         if table is not None:
-            slots = packed or [slot for slot, node in owners.items() if node.is_parameter()]
+            slots = packed or self.parameter_slots()
             incoming.update(zip(slots, _unpacked(state, prefix, table, len(slots)), strict=True))
         absent = [owners[slot].name for slot in packed if slot not in incoming]
         if 0 < len(absent) < len(packed):

@@ -45,16 +45,16 @@ def unpack(op: ops.Unpack, flat: Tensor) -> list[Tensor]:
 
 @implements(ops.Stack)
 def _stack(op: ops.Stack, *tensors: Tensor) -> Tensor:
-    shapes = [tensor.shape for tensor in tensors]
-    if any([shape != shapes[0] for shape in shapes]):  # noqa: C419
-        full = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    if not op.are_alike:
+        full = [max(sizes) for sizes in zip(*[it.shape for it in tensors], strict=True)]
         tensors = tuple([_padded(tensor, full) for tensor in tensors])
     return torch.stack(tensors)
 
 
 def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
     gaps = [full - size for full, size in zip(shape, tensor.shape, strict=True)]
-    return torch.nn.functional.pad(tensor, [n for gap in reversed(gaps) for n in (gap, 0)])
+    margins = [n for gap in reversed(gaps) for n in (gap, 0)]
+    return torch.nn.functional.pad(tensor, margins) if any(gaps) else tensor
 
 
 @lru_cache(maxsize=1024)

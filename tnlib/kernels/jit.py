@@ -8,6 +8,7 @@ from ctypes import addressof, c_char
 from functools import cache
 from itertools import pairwise
 from types import ModuleType
+from typing import Any
 
 import numba
 import numpy as np
@@ -21,8 +22,8 @@ from numba.extending import intrinsic
 from tnlib.kernels.simd import VECTOR_BYTES, Code, Intrinsic, typed
 
 Tables = tuple[
-    np.ndarray | tuple[int, ...] | bool | None, ...
-]  # The integer arguments of a kernel.
+    Any, ...
+]  # A kernel's integer arguments: arrays, tuples, and flags that may be None.
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Some of Numba's thread pools abort on concurrent launches, and others after a fork.

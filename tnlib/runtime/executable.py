@@ -159,8 +159,9 @@ class _State:
             else:
                 live.update(zip(writes, made, strict=True))
             if writes[0] in watch.results:
-                scales = isinstance(op, ops.ApplyExponents)
-                self.note([live[writes[0]]], [scaling.half_power(op, *given)] if scales else [])
+                self.note([live[writes[0]]], [])
+                if isinstance(op, ops.ApplyExponents):
+                    self.note([], [scaling.half_power(op, *given)])
             elif not watch.factors.isdisjoint(writes):
                 self.note([], [live[it] for it in writes if it in watch.factors])
             del given, made

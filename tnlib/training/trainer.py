@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,8 +13,8 @@ from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
 from tnlib.sizes import positive
-from tnlib.training import optimization, resuming
-from tnlib.training.batches import Inputs
+from tnlib.training import optimization, packing, resuming
+from tnlib.training.batches import Inputs, call
 from tnlib.training.data import DataLike, as_source, hold_out
 from tnlib.training.distillation import taught_task, teacher_for
 from tnlib.training.distributed import current_world, weighted_alike
@@ -142,6 +143,10 @@ def fit(
         raise ValueError("only a classification task has an accuracy")
     if batch_size is None:
         batch_size = settled.within_memory(optimization.default_batch_size(model, source.n_samples))
+    # No code of the user's may meet the parameters while they are packed.
+    may_pack = not callbacks and all(
+        it is None for it in (optimizer, settled.custom, teacher, checkpoint)
+    )
     optimizer = optimization.make_optimizer(model, optimizer, lr)
     n_steps = max(world.gathered(source.n_batches(positive("batch_size", batch_size))))
     schedule = Schedule(scheduler, optimizer, epochs * n_steps)
@@ -162,11 +167,17 @@ def fit(
     if seed is None:
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
-    stepper = Stepper(model, settled, optimizer, max_grad_norm, world, second, cuda_graph)
-    watch = Watch(held_out, metrics, goal, patience, callbacks)
-    trainer = Trainer(stepper, schedule, source, watch, augment, batch_size, n_steps, seed)
-    if saved is not None:
-        trainer.restore(saved.state)
-    save = None if checkpoint is None else partial(trainer.save, checkpoint, settings)
-    trainer.train(epochs, progress, save)
+    may_pack = may_pack and isinstance(scheduler, str) and epochs * n_steps >= packing.FEWEST_STEPS
+    tried = packing.packed(model, lambda: call(model, source.sample(2)[0]))
+    with tried if may_pack else nullcontext() as is_packed:
+        if is_packed:
+            optimizer = optimization.make_optimizer(model, None, lr)
+            schedule = Schedule(scheduler, optimizer, epochs * n_steps)
+        stepper = Stepper(model, settled, optimizer, max_grad_norm, world, second, cuda_graph)
+        watch = Watch(held_out, metrics, goal, patience, callbacks)
+        trainer = Trainer(stepper, schedule, source, watch, augment, batch_size, n_steps, seed)
+        if saved is not None:
+            trainer.restore(saved.state)
+        save = None if checkpoint is None else partial(trainer.save, checkpoint, settings)
+        trainer.train(epochs, progress, save)
     return trainer.history

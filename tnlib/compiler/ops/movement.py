@@ -108,7 +108,13 @@ class Tile(View):
 
 @dataclass(frozen=True)
 class Stack(Movement):
-    """The operands along a new first axis. Smaller ones are padded with zeros at the front."""
+    """The operands along a new first axis. Smaller ones are padded with zeros at the front.
+
+    Attributes:
+        are_alike: Whether they are known to have one shape, so that no run need look.
+    """
+
+    are_alike: bool = False
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         sizes = zip(*dict.fromkeys(shapes), strict=True)

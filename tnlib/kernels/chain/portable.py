@@ -59,7 +59,7 @@ def _positions(layout: ChainLayout, group: int | None, device: torch.device) -> 
                 maps[s, a, :d, :map_rows] = matrix.reshape(map_rows, d).T
         cores[len(segment.sites) :, a, :, 0, :] = np.eye(bond, dtype=np.int32) * _ONE
     tables = [it[order] for it in (cores, columns, *[maps] * layout.has_maps)]
-    return [cacheable(it, device) for it in (np.float32([0, 1]), *tables)]
+    return [cacheable(it, device) for it in (np.arange(2, dtype=np.float32), *tables)]
 
 
 def _loop(

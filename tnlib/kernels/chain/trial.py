@@ -19,7 +19,10 @@ _TOLERANCE, _ROUNDS = 2e-3, 3
 
 def _operands(layout: ChainLayout, device: torch.device) -> list[Tensor]:
     """Positive numbers, whose products lose no digits. The user's generator stays as it is."""
-    generator, shapes = torch.Generator().manual_seed(0), [(BATCH, layout.n_columns), *layout.sizes]
+    generator, shapes = (
+        torch.Generator().manual_seed(0),
+        [(BATCH, layout.n_columns), *zip(layout.sizes)],
+    )
     drawn = [
         torch.rand(it, generator=generator, device="cpu", dtype=torch.float32) for it in shapes
     ]
