@@ -6,14 +6,17 @@ import numpy as np
 from numba import int64, njit
 
 from tnlib.kernels.simd import (
-    broadcast,
+    HAS_WIDE_REGISTERS,
+    broadcast_like,
     constant,
-    load,
+    load_like,
     multiply_add,
+    prefetch,
     store,
     tile_length,
     transpose_tile,
     vector_length,
+    zero_pair,
 )
 
 Array = Any  # A NumPy array inside Numba, whose rules for it are not mypy's.
@@ -31,23 +34,25 @@ ZERO: Any = np.int64(0)
 
 
 @inlined
-def _tile(rows: int, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix) -> None:
-    """Compute up to six rows by one vector of ``c = a @ b``, in registers."""
+def _tile(
+    rows: int, zero: Array, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix
+) -> None:
+    """Compute up to six rows by one vector like ``zero`` of ``c = a @ b``, in registers."""
     (left, at, step), (right, right_at, right_step), (out, out_at, out_step) = a, b, c
-    c0 = c1 = c2 = c3 = c4 = c5 = constant(out, 0.0)
+    c0 = c1 = c2 = c3 = c4 = c5 = zero
     for _ in range(depth):
-        column = load(right, right_at)
-        c0 = multiply_add(broadcast(left, at), column, c0)
+        column = load_like(zero, right, right_at)
+        c0 = multiply_add(broadcast_like(zero, left, at), column, c0)
         if rows > 1:
-            c1 = multiply_add(broadcast(left, at + step), column, c1)
+            c1 = multiply_add(broadcast_like(zero, left, at + step), column, c1)
         if rows > 2:
-            c2 = multiply_add(broadcast(left, at + 2 * step), column, c2)
+            c2 = multiply_add(broadcast_like(zero, left, at + 2 * step), column, c2)
         if rows > 3:
-            c3 = multiply_add(broadcast(left, at + 3 * step), column, c3)
+            c3 = multiply_add(broadcast_like(zero, left, at + 3 * step), column, c3)
         if rows > 4:
-            c4 = multiply_add(broadcast(left, at + 4 * step), column, c4)
+            c4 = multiply_add(broadcast_like(zero, left, at + 4 * step), column, c4)
         if rows > 5:
-            c5 = multiply_add(broadcast(left, at + 5 * step), column, c5)
+            c5 = multiply_add(broadcast_like(zero, left, at + 5 * step), column, c5)
         at += a_stride
         right_at += right_step
     store(out, out_at, c0)
@@ -63,6 +68,32 @@ def _tile(rows: int, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix)
         store(out, out_at + 5 * out_step, c5)
 
 
+@inlined
+def _column(
+    m: int, zero: Array, a: Matrix, a_stride: int, b: Matrix, depth: int, c: Matrix
+) -> None:
+    row = ZERO
+    while row < m:
+        rows = m - row
+        if rows > 6:
+            rows = min(6, (rows + 1) // 2)  # 5 + 5 hides more latency than 6 + 4.
+        left, out = (a[0], a[1] + row * a[2], a[2]), (c[0], c[1] + row * c[2], c[2])
+        # Each branch is compiled for a constant number of rows.
+        if rows == 6:
+            _tile(int64(6), zero, left, a_stride, b, depth, out)
+        elif rows == 5:
+            _tile(int64(5), zero, left, a_stride, b, depth, out)
+        elif rows == 4:
+            _tile(int64(4), zero, left, a_stride, b, depth, out)
+        elif rows == 3:
+            _tile(int64(3), zero, left, a_stride, b, depth, out)
+        elif rows == 2:
+            _tile(int64(2), zero, left, a_stride, b, depth, out)
+        else:
+            _tile(int64(1), zero, left, a_stride, b, depth, out)
+        row += rows
+
+
 @called
 def product(m: int, n: int, depth: int, a: Matrix, a_stride: int, b: Matrix, c: Matrix) -> None:
     """Compute ``c[m, n] = a[m, depth] @ b[depth, n]``; columns of ``a`` lie ``a_stride`` apart.
@@ -71,27 +102,15 @@ def product(m: int, n: int, depth: int, a: Matrix, a_stride: int, b: Matrix, c: 
     between rows: what spills over a row's end is overwritten by the next row's start.
     """
     length = vector_length(c[0])
-    for column in range((n - 1) // length * length, -1, -length):
-        right, row = (b[0], b[1] + column, b[2]), ZERO
-        while row < m:
-            rows = m - row
-            if rows > 6:
-                rows = min(6, (rows + 1) // 2)  # 5 + 5 hides more latency than 6 + 4.
-            left, out = (a[0], a[1] + row * a[2], a[2]), (c[0], c[1] + row * c[2] + column, c[2])
-            # Each branch is compiled for a constant number of rows.
-            if rows == 6:
-                _tile(int64(6), left, a_stride, right, depth, out)
-            elif rows == 5:
-                _tile(int64(5), left, a_stride, right, depth, out)
-            elif rows == 4:
-                _tile(int64(4), left, a_stride, right, depth, out)
-            elif rows == 3:
-                _tile(int64(3), left, a_stride, right, depth, out)
-            elif rows == 2:
-                _tile(int64(2), left, a_stride, right, depth, out)
-            else:
-                _tile(int64(1), left, a_stride, right, depth, out)
-            row += rows
+    column = (n + length - 1) // length * length
+    while column > 0:
+        is_pair = HAS_WIDE_REGISTERS and column > length
+        column -= 2 * length if is_pair else length
+        right, out = (b[0], b[1] + column, b[2]), (c[0], c[1] + column, c[2])
+        if is_pair:
+            _column(m, zero_pair(c[0]), a, a_stride, right, depth, out)
+        else:
+            _column(m, constant(c[0], 0.0), a, a_stride, right, depth, out)
 
 
 @called
@@ -117,6 +136,13 @@ def fill(m: int, lanes: int, target: Matrix, value: float) -> None:
     for row in range(m):
         for lane in range(0, lanes, vector_length(array)):
             store(array, at + row * step + lane, constant(array, value))
+
+
+@inlined
+def fetch(array: Array, start: int, count: int) -> None:
+    """Start to load some entries into the cache."""
+    for at in range(start, start + count, vector_length(array)):
+        prefetch(array, at)
 
 
 @inlined

@@ -8,7 +8,7 @@ import math
 import platform
 from collections.abc import Callable, Sequence
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config
 from numba.core.base import BaseContext
@@ -22,6 +22,12 @@ TILE_BYTES = 32
 Intrinsic = tuple[types.Type, Callable[..., ir.Value | None]]
 Values = Sequence[ir.Value]
 
+_FEATURES = (
+    config.CPU_FEATURES
+    if config.CPU_FEATURES is not None
+    else binding.get_host_cpu_features().flatten()
+)
+HAS_WIDE_REGISTERS = "+avx512f" in _FEATURES  # Then 32 vectors fit them, and elsewhere 8.
 _INT = ir.IntType(32)
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH_BITS = 0x8040  # The flush-to-zero and denormals-are-zero bits of x86's MXCSR.
@@ -30,15 +36,15 @@ _FLUSH_BITS = 0x8040  # The flush-to-zero and denormals-are-zero bits of x86's M
 class Vector(types.Type):
     """The Numba type of one vector."""
 
-    def __init__(self, dtype: types.Float) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: types.Float, n_bytes: int = VECTOR_BYTES) -> None:
+        self.dtype, self.n_bytes = dtype, n_bytes
+        super().__init__(f"Vector({dtype}, {n_bytes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: object, vector: Vector) -> None:
-        super().__init__(manager, vector, llvm_vector(vector.dtype))
+        super().__init__(manager, vector, llvm_vector(vector.dtype, vector.n_bytes))
 
 
 def llvm_vector(dtype: types.Float, n_bytes: int = VECTOR_BYTES) -> ir.VectorType:
@@ -79,7 +85,7 @@ class Code:
     def call(self, name: str, *arguments: ir.Value) -> ir.Value:
         """Call one of LLVM's functions of vectors."""
         vector = arguments[0].type
-        name = f"llvm.{name}.v{vector.count}f{VECTOR_BYTES * 8 // vector.count}"
+        name = f"llvm.{name}.v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
         signature = ir.FunctionType(vector, [vector] * len(arguments))
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
@@ -146,6 +152,46 @@ def load(_: object, array: types.Array, at: types.Integer) -> Intrinsic:
     """Return the vector that starts at ``array[at]``."""
     signature, vector = Vector(array.dtype)(array, types.intp), llvm_vector(array.dtype)
     return typed(signature, lambda code, *place: code.load(array, *place, vector))
+
+
+@intrinsic
+def prefetch(_: object, array: types.Array, at: types.Integer) -> Intrinsic:
+    """Start to load ``array[at]`` into the cache. It may lie outside the array."""
+
+    def write(code: Code, values: ir.Value, at: ir.Value) -> None:
+        builder, kind = (
+            code.builder,
+            ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[_INT] * 3]),
+        )
+        start = code.context.make_array(array)(code.context, builder, values).data
+        pointer = builder.bitcast(builder.gep(start, [at]), cgutils.voidptr_t)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, _INT(0), _INT(2), _INT(1)])
+
+    return typed(types.void(array, types.intp), write)
+
+
+@intrinsic
+def zero_pair(_: object, array: types.Array) -> Intrinsic:
+    """Return zeros in a vector of twice the usual length, for the functions that end in ``_like``."""
+    kind = Vector(array.dtype, 2 * VECTOR_BYTES)
+    return typed(kind(array), lambda code, _: llvm_vector(kind.dtype, kind.n_bytes)(None))
+
+
+@intrinsic
+def load_like(_: object, like: Vector, array: types.Array, at: types.Integer) -> Intrinsic:
+    """Like ``load``, for a vector of any length."""
+    signature = like(like, array, types.intp)
+    return typed(signature, lambda code, own, *place: code.load(array, *place, own.type))
+
+
+@intrinsic
+def broadcast_like(_: object, like: Vector, array: types.Array, at: types.Integer) -> Intrinsic:
+    """Like ``broadcast``, for a vector of any length."""
+    return typed(
+        like(like, array, types.intp),
+        lambda code, own, *place: code.repeat(code.load(array, *place, own.type.element), own.type),
+    )
 
 
 @intrinsic

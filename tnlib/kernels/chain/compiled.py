@@ -18,6 +18,7 @@ from tnlib.kernels.matrices import (
     Arrays,
     Matrix,
     called,
+    fetch,
     fill,
     inlined,
     product,
@@ -216,16 +217,19 @@ def _forward(
                 results, own = _magnitudes(phys, count, features), _map(weights, sites, s, states)
                 _check(results, _magnitudes(map_rows, count, given), own, 1.0, report)
         core = _core(weights, sites, s, states)
+        fetch(core, (-2 if mirrored else 2) * len(core), len(core))  # Its neighbours lie beside it.
         if keep:
             at += (rows * n_in + 1) * lanes
         if has_rings is not None and rows > 1:
             at = at if keep else len(states) // 2 - at
             shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
-            rings.site_matrix(shape, lanes, core, features, matrix)
+            rings.site_matrix(shape, lanes, core, features, matrix, (states, at))
             old, new = (states, state[1], n_in * lanes, lanes), (states, at, n_out * lanes, lanes)
             site = _matrix_grid(matrix, shape, mirrored, lanes)
             rings.multiply_grids(rows, n_out, n_in, lanes, old, site, new)
         else:
+            if keep:
+                fetch(states, at + (n_out + 1) * lanes, (n_out + 1) * lanes)
             if mirrored:
                 _outer(phys, n_in, lanes, features, state, outer)
                 step, stride = phys * n_in, 1
@@ -317,7 +321,8 @@ def _backward(
         if has_maps is not None and map_rows:
             features = _mapped(chunk, s, given, mapped)
         scale, core = (states, at + rows * n_out * lanes, lanes), _core(weights, sites, s, states)
-        at -= (rows * n_in + 1) * lanes
+        at, ahead = at - (rows * n_in + 1) * lanes, (2 if mirrored else -2) * len(core)
+        fetch(core, ahead, len(core))
         shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
         if has_rings is not None and rows > 1:
             _outer(int64(1), rows * n_out, lanes, scale, grad, outer)
@@ -325,7 +330,7 @@ def _backward(
                 (outer[0], ZERO, n_out * outer[2], outer[2]),
                 _matrix_grid(matrix, shape, mirrored, lanes),
             )
-            rings.site_matrix(shape, lanes, core, features, matrix)
+            rings.site_matrix(shape, lanes, core, features, matrix, (states, at))
             new = (grad[0], ZERO, n_in * grad[2], grad[2])
             rings.multiply_grids(rows, n_in, n_out, lanes, scaled, rings.turned(site), new)
             rings.multiply_grids(
@@ -339,6 +344,7 @@ def _backward(
             if needs_x or map_rows:
                 rings.features_gradient(shape, lanes, core, matrix, scratch)
         else:
+            fetch(states, at - (n_in + 1) * lanes, (n_in + 1) * lanes)
             _outer(int64(1), n_out, lanes, scale, grad, grad)
             state = (states, at, lanes)
             if mirrored:
@@ -349,6 +355,7 @@ def _backward(
                 bond_step, phys_step = phys * outer[2], outer[2]
             if len(grad_weights):
                 out = _core(grad_weights, sites, s, states)
+                fetch(out, ahead, len(out))
                 _core_gradient(shape, chunk, left, features, right, work, out, adds)
             product(n_in * phys, lanes, n_out, (core, ZERO, step), stride, grad, outer)
             _fold(n_in, phys, lanes, (outer[0], ZERO, bond_step), phys_step, features, grad)

@@ -6,7 +6,7 @@ takes ``bond**3``, where carrying each row through the core would take ``phys`` 
 
 from numba import int64, njit
 
-from tnlib.kernels.matrices import ZERO, Array, Matrix, called, product, transpose
+from tnlib.kernels.matrices import ZERO, Array, Matrix, called, fetch, product, transpose
 from tnlib.kernels.simd import (
     broadcast,
     constant,
@@ -53,10 +53,16 @@ def multiply_grids(m: int, n: int, depth: int, lanes: int, a: Grid, b: Grid, c: 
 
 
 @called
-def site_matrix(shape: Shape, lanes: int, core: Array, features: Matrix, out: Array) -> None:
-    """Compute ``out[a, b] = sum_i core[a, i, b] * features[i]`` in every lane."""
+def site_matrix(
+    shape: Shape, lanes: int, core: Array, features: Matrix, out: Array, coming: tuple[Array, int]
+) -> None:
+    """Compute ``out[a, b] = sum_i core[a, i, b] * features[i]`` in every lane.
+
+    Meanwhile, fetch the state that is needed next. All states together do not fit the cache.
+    """
     n_a, phys, n_b = shape
     for a in range(n_a):
+        fetch(coming[0], coming[1] + a * n_b * lanes, n_b * lanes)
         part = (core, a * phys * n_b, int64(1))
         product(n_b, lanes, phys, part, n_b, features, (out, a * n_b * lanes, lanes))
 
