@@ -70,6 +70,11 @@ def interpreter_wins(cycles: float, work: float, n_steps: int, n_inputs: int) ->
     return FLOPS_PER_CYCLE * cycles < FLOPS_PER_CALL * n_calls_saved + work
 
 
+def onednn_pays(m: int, k: int, n: int) -> bool:
+    """Return whether ``(m, k) @ (k, n)`` is large enough to outweigh oneDNN's packing and its call."""
+    return m * k * n >= 8_000_000 and min(m, k, n) >= 32
+
+
 def gauge_pays(n_inputs: int, rank: int) -> bool:
     """Return whether skipping an identity block of a factor saves what reordering the inputs takes."""
     return 2 * rank**2 >= FLOPS_PER_ELEMENT * (n_inputs + rank)

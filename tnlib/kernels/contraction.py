@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tnlib.compiler import ops
 from tnlib.compiler.ir import Axes, Labels
-from tnlib.kernels import implements
+from tnlib.kernels import implements, onednn
 
 
 class _Recipe(NamedTuple):
@@ -90,7 +90,7 @@ def _matmul(op: ops.Einsum, a: Tensor, b: Tensor) -> Tensor:
         lead, depth = [math.prod(batch)] if batch else [], math.prod(summed)
         a = _arranged(a, a_order, [*lead, math.prod(left), depth])
         b = _arranged(b, b_order, [*lead, depth, math.prod(right)])
-        result = _arranged(a.bmm(b) if batch else a.mm(b), None, batch + left + right)
+        result = _arranged(a.bmm(b) if batch else onednn.mm(a, b), None, batch + left + right)
     else:
         a = _arranged(a, a_order, batch + left + [1] * len(right))
         result = a * _arranged(b, b_order, batch + [1] * len(left) + right)

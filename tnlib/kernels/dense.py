@@ -10,7 +10,7 @@ from torch import Tensor
 from tnlib.compiler import ops
 from tnlib.compiler.layouts import IndexTable
 from tnlib.devices import for_norms
-from tnlib.kernels import implements
+from tnlib.kernels import implements, onednn
 from tnlib.kernels.modes import cacheable
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -110,7 +110,9 @@ def regroup(op: ops.Regroup, u: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     cut, batch, device = op.pieces, x.shape[0], x.device
     margins = (cut.width - cut.stride,) * 2
     windows = torch.nn.functional.pad(weights, margins).unfold(1, cut.width, cut.stride)
-    dots = (windows.transpose(0, 1).flatten(0, 1) @ x.T).view(cut.n_windows, len(weights), batch)
+    dots = onednn.mm(windows.transpose(0, 1).flatten(0, 1), x.T).view(
+        cut.n_windows, len(weights), batch
+    )
     factors = u.T.contiguous().index_select(0, indices(cut.rows, device))
     pieces = dots.index_select(0, indices(cut.windows, device)) * factors.unsqueeze(1)
     total = pieces.new_zeros(cut.copies * cut.n_stretches, *pieces.shape[1:])
