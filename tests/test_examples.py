@@ -46,7 +46,7 @@ def test_python_examples(page):
 
 def test_command_examples():
     table = load_diabetes(as_frame=True).frame.rename(columns={"target": "progression"}) / 7
-    table[:100].to_csv("table.csv", index=False)
+    table[:30].to_csv("table.csv", index=False)
     table[100:].to_csv("new.csv", index=False)
     lines = [
         line for page in PAGES for block in blocks_of(page, "sh") for line in block.splitlines()

@@ -41,8 +41,11 @@ IN_THE_TABLE = {
 def compiled_calls(model, x):
     with mock.patch.object(bridge, "run", wraps=bridge.run) as run:
         model(x)
-    # An expansion runs before the plan.
-    return {type(call.args[0]).__name__ for call in run.call_args_list} - {"BasisCall"}
+    # An expansion runs before the plan, and a plain product counts as torch's.
+    return {type(call.args[0]).__name__ for call in run.call_args_list} - {
+        "BasisCall",
+        "ProductCall",
+    }
 
 
 def explained(model, batch):
@@ -62,7 +65,7 @@ def test_a_model_runs_on_its_kernels_and_says_so(name):
         (lambda: tn.models.MPSLayer(785, 3, 10, 10), (64, 784, 3), {EPILOGUE}),
         (tn.rpn.taylor_network, (64, 784), {BYTECODE, LAYER_NORM}),
         (lambda: tn.models.MPOLinear(4096, 4096, rank=64), (4, 4096), set()),
-        (lambda: tn.models.MPSLayer(21, 2, 3, 4, dtype=torch.complex64), (4, 20, 2), {CHAIN}),
+        (lambda: tn.models.MPS(20, 2, 4, "pbc", dtype=torch.complex64), (4, 20, 2), {CHAIN}),
     ],
 )
 def test_the_choice_follows_size_and_dtype(build, shape, expected):

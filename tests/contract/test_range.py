@@ -30,7 +30,7 @@ EVERY = {**MODELS, **NARROW, **{name: CASES[name] for name in RECONCILIATIONS}}
 @pytest.fixture(params=["compiled", "portable"])
 def path(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(bridge, "suits", lambda tensors: False)
+        monkeypatch.setattr(bridge, "suits", lambda tensors, **_: False)
 
 
 def cores_of(model):
@@ -138,7 +138,7 @@ def test_terms_that_drift_apart_and_meet_again_both_count(step, dtype, ring, pat
 
 
 def test_the_portable_loop_notices_a_lost_term(monkeypatch):
-    monkeypatch.setattr(bridge, "suits", lambda tensors: False)
+    monkeypatch.setattr(bridge, "suits", lambda tensors, **_: False)
     monkeypatch.setattr(cost, "TREE_LIMIT_ON_CPU", 0)
     model = MPS(tensors=drifting_sum(2.0**8, torch.float32))
     assert_near(model(torch.full((2, 60, 2), 0.5)), torch.full((2,), 4.0), 1e-5)

@@ -198,11 +198,12 @@ def test_no_step_allocates_more_than_the_plan_predicts(name):
     data = [torch.rand(500, *node.shape[1:]) for node in network.data_nodes.values()]
     data = data or MODELS[name].input(500)
     data = network.embed(data) if isinstance(data, torch.Tensor) else data
-    with torch.no_grad(), Watching():
-        network._replay("contract", data)
     given = sum(part.nbytes for part in data)
     text = network.explain(batch_size=500)
     predicted = 4 * int(re.search(r"temporary ([\d,]+)", text)[1].replace(",", ""))
+    network.memory_budget = predicted
+    with torch.no_grad(), Watching():
+        network._replay("contract", data)
     assert predicted <= max(sizes) <= max(predicted, given)
 
 

@@ -15,6 +15,7 @@ PROPERTIES = """
     from tests.kernels.test_regroup import check_regroup
     from tests.kernels.test_layer_norm import check_layer_norm
     from tests.kernels.test_bytecode import check_random_program
+    from tnlib import rpn
     from tnlib.models import BornMachine, MPSLayer
 
     torch.set_num_threads(1)
@@ -23,6 +24,8 @@ PROPERTIES = """
         check_backend(cpu, seed, batch, torch.float32)
         check_regroup(1 + seed, 1 + seed * 7 % 37, 1 + seed * 11 % 50, 1 + seed % 3, batch, torch.float32)
         check_random_program(seed, batch, torch.float32)
+    for expansion in (rpn.BSplineExpansion(t=20), rpn.GaussianRBFExpansion(), rpn.HermiteExpansion()):
+        expansion(torch.randn(5, 9, requires_grad=True) * 3).sum().backward()
     check_regroup(5, 70, 33, 2, 18, torch.float32)
     check_layer_norm((2, 3, 9), ((0,), (2, 1, 2)), 5)
     BornMachine(40, 2, 3)(torch.ones(17, 40)).sum().backward()

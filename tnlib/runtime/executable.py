@@ -95,16 +95,13 @@ class Executable:
         return (state.live[self.plan.region.output],)
 
 
-def _can_be_kept(tensor: Tensor) -> bool:
-    return can_wait(tensor) and tensor.numel() <= cost.MOST_KEPT_ELEMENTS
-
-
 class _State:
     """The values that a run still needs, and what it has found about their magnitudes."""
 
     def __init__(self, watch: Watch, live: dict[int, Tensor], max_elements: int = 0) -> None:
         self.watch, self.live, self.max_elements = watch, live, max_elements
         self.pending: tuple[list[Tensor], list[Tensor]] = [], []  # Results and factors.
+        self.n_pending = 0
         self.results: list[Magnitudes] = []
         self.factors: list[Magnitudes] = []
         self.reports: list[Report] = []
@@ -112,25 +109,36 @@ class _State:
     def note(self, results: list[Tensor], factors: list[Tensor]) -> None:
         """Measure some tensors. Without compiled code, small ones wait to be measured together."""
         tensors = results + factors
-        if tensors and not bridge.suits(tensors) and all(map(_can_be_kept, tensors)):
-            self.pending[0].extend(results)
-            self.pending[1].extend(factors)
+        if not tensors or bridge.suits(tensors) or not can_wait(tensors[0]):
+            self.results += [measure(results)] if results else []
+            self.factors += [measure(factors)] if factors else []
             return
-        self.results += [measure(results)] if results else []
-        self.factors += [measure(factors)] if factors else []
+        if not self._has_room(tensors):
+            self._measure_pending()
+        self.pending[0].extend(results)
+        self.pending[1].extend(factors)
+        self.n_pending += sum([it.numel() for it in tensors])
+
+    def _has_room(self, tensors: Sequence[Tensor]) -> bool:
+        most = min(cost.MOST_KEPT_ELEMENTS, self.max_elements or cost.MOST_KEPT_ELEMENTS)
+        return self.n_pending + sum([it.numel() for it in tensors]) <= most
+
+    def _measure_pending(self) -> None:
+        self.results += [measure(*self.pending)] if self.n_pending else []
+        self.pending, self.n_pending = ([], []), 0
 
     def report(self, result: Tensor, unmeasured: Sequence[Tensor] | None) -> None:
         """Judge the products. ``unmeasured`` are the operands, unless they have been measured."""
         watch = self.watch
         may_be_tiny = watch.has_exponents and result.requires_grad
-        if any(self.pending):
+        if self.n_pending:
             results, factors = self.pending
             rest = [result, *[unmeasured[number] for number in watch.inputs if unmeasured]]
-            if all(map(_can_be_kept, rest)) and are_ordinary(
+            if self._has_room(rest) and are_ordinary(
                 [measure(results, factors + rest), *self.results, *self.factors]
             ):
                 return
-            self.results.append(measure(results, factors))
+            self._measure_pending()
         if not (unmeasured or may_be_tiny) and are_ordinary(self.results + self.factors):
             return
         found = merged(self.results, self.factors)

@@ -49,7 +49,7 @@ from tnlib.kernels.simd import (
 _Chunk = tuple[Array, Array, int, Matrix, int, int]
 # A thread's scratch, as ``run_task`` lays it out.
 _Work = tuple[Matrix, int, Matrix, Array, Array, Matrix, Array, Array, Array, Array]
-# Numba leaves out the code behind an argument that is None, so plain chains compile sooner.
+# Whether there are maps or rings. Numba leaves out the code behind a None, and so compiles sooner.
 _Flag = bool | None
 # Between these bounds, no product of a normalized state and a feature can leave the range.
 _LOW, _HIGH = 2.0**-42, 2.0**20
@@ -197,8 +197,7 @@ def _forward(
     states: Array,
     at: int,
     work: _Work,
-    has_maps: _Flag,
-    has_rings: _Flag,
+    is_general: _Flag,
 ) -> int:
     """Multiply out a segment, and return where its last state starts."""
     weights, sites, mirrored, x, count, lanes = chunk
@@ -211,7 +210,7 @@ def _forward(
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
         map_rows, size, state = sites[s, 8], rows * n_out, (states, at, lanes)
         features = given = _features(column, map_rows or phys, count, x, window, span)
-        if has_maps is not None and map_rows:
+        if is_general is not None and map_rows:
             features = _mapped(chunk, s, given, mapped)
             if not _survey(phys, lanes, mapped, ZERO, map_rows, given)[0]:
                 results, own = _magnitudes(phys, count, features), _map(weights, sites, s, states)
@@ -220,7 +219,7 @@ def _forward(
         fetch(core, (-2 if mirrored else 2) * len(core), len(core))  # Its neighbours lie beside it.
         if keep:
             at += (rows * n_in + 1) * lanes
-        if has_rings is not None and rows > 1:
+        if is_general is not None and rows > 1:
             at = at if keep else len(states) // 2 - at
             shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
             rings.site_matrix(shape, lanes, core, features, matrix, (states, at))
@@ -303,8 +302,7 @@ def _backward(
     at: int,
     work: _Work,
     targets: tuple[Array, Array, bool],
-    has_maps: _Flag,
-    has_rings: _Flag,
+    is_general: _Flag,
 ) -> None:
     """Carry the gradient in ``work`` back from the state at ``at``.
 
@@ -318,13 +316,13 @@ def _backward(
         column, n_in, phys, n_out = sites[s, 2], sites[s, 3], sites[s, 4], sites[s, 5]
         map_rows, needs_x = sites[s, 8], len(grad_x) > 0 and column >= 0
         features = given = _features(column, map_rows or phys, count, x, window, span)
-        if has_maps is not None and map_rows:
+        if is_general is not None and map_rows:
             features = _mapped(chunk, s, given, mapped)
         scale, core = (states, at + rows * n_out * lanes, lanes), _core(weights, sites, s, states)
         at, ahead = at - (rows * n_in + 1) * lanes, (2 if mirrored else -2) * len(core)
         fetch(core, ahead, len(core))
         shape = (n_out, phys, n_in) if mirrored else (n_in, phys, n_out)
-        if has_rings is not None and rows > 1:
+        if is_general is not None and rows > 1:
             _outer(int64(1), rows * n_out, lanes, scale, grad, outer)
             scaled, site = (
                 (outer[0], ZERO, n_out * outer[2], outer[2]),
@@ -362,7 +360,7 @@ def _backward(
             if needs_x or map_rows:  # The gradient of the features, as the core takes them.
                 _fold(phys, n_in, lanes, (outer[0], ZERO, phys_step), bond_step, state, found)
         of_given = found
-        if has_maps is not None and map_rows:
+        if is_general is not None and map_rows:
             if len(grad_weights):
                 out = _map(grad_weights, sites, s, states)
                 _map_gradient(map_rows, phys, lanes, given, found, out, adds)
@@ -377,7 +375,7 @@ def _backward(
 @cached_jit(_nrt=False)
 def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
     """Run one thread's share of a forward or backward pass. ``cpu.py`` describes the arguments."""
-    tasks, segments, all_sites, bounds, sizes, has_maps, has_rings = tables
+    tasks, segments, all_sites, bounds, sizes, is_general = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     backward, n_columns, n_ends, most_lanes, padded_batch, span, step = sizes
     first_segment, last_segment, start, stop, replica = tasks[task]
@@ -409,12 +407,12 @@ def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
                 last = at + (n_states - size - 1) * lanes
             else:
                 keep = is_saved or backward > 0
-                last = _forward(chunk, keep, states, at, work, has_maps, has_rings)
+                last = _forward(chunk, keep, states, at, work, is_general)
             if backward:
                 fill(size, lanes, grad, 0.0)
                 transpose(count, size, end, grad)
                 targets = (grad_weights[replica], grad_x, sample > start)
-                _backward(chunk, states, last, work, targets, has_maps, has_rings)
+                _backward(chunk, states, last, work, targets, is_general)
             else:
                 transpose(size, count, (states, last, lanes), end)
                 for lane in range(count):
@@ -426,12 +424,12 @@ def run_task(task: int, tables: Arrays, arrays: Arrays) -> None:
 @cached_jit(parallel=True)
 def run_tasks(address: int, tables: Arrays, arrays: Arrays) -> None:
     """Call ``run_task``, compiled at ``address``, with a thread for each task."""
-    tasks, segments, sites, bounds, sizes, has_maps, has_rings = tables
+    tasks, segments, sites, bounds, sizes, is_general = tables
     x, weights, ends, exponents, saved, grad_weights, grad_x, reports, scratch = arrays
     for task in prange(len(tasks)):
         arguments = (
             int64(task),
-            (tasks, segments, sites, bounds, sizes, has_maps, has_rings),
+            (tasks, segments, sites, bounds, sizes, is_general),
             (
                 x,
                 weights,

@@ -20,9 +20,7 @@ from tnlib.kernels.simd import VECTOR_BYTES
 _WINDOW = 64  # Feature columns that are transposed at a time.
 _NO_GRADIENTS = np.empty((jit.MOST_THREADS, 0, 2), dtype=np.int64)
 
-_Tables = tuple[
-    np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[int, ...], bool | None, bool | None
-]
+_Tables = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[int, ...], bool | None]
 
 
 class _Geometry(NamedTuple):
@@ -88,7 +86,7 @@ def _saves_states(layout: ChainLayout, batch: int) -> bool:
 
 @lru_cache(maxsize=256)
 def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward: bool) -> _Tables:
-    """Return the kernel's integer arguments: tasks, segments, sites, scratch bounds, sizes, flags."""
+    """Return the kernel's integer arguments: tasks, segments, sites, scratch bounds, sizes, a flag."""
     geometry, n_columns, rows = _geometry(layout), layout.n_columns, layout.most_rows
     tasks = _share(geometry.work, batch, length, threads)
     lanes = jit.round_up(max(task[3] - task[2] for task in tasks), length)
@@ -122,8 +120,15 @@ def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward
         step,
     )
     bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
-    flags = layout.has_maps or None, rows > 1 or None
-    return np.array(tasks, dtype=np.int64), geometry.segments, geometry.sites, bounds, sizes, *flags
+    is_general = layout.has_maps or rows > 1 or None
+    return (
+        np.array(tasks, dtype=np.int64),
+        geometry.segments,
+        geometry.sites,
+        bounds,
+        sizes,
+        is_general,
+    )
 
 
 def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
