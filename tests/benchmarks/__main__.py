@@ -24,6 +24,7 @@ PARTS = [
     "models.operations",
     "models.linear",
     "kernels.peak",
+    "kernels.launches",
     "workflows.speed",
 ]
 

@@ -8,6 +8,7 @@ import torch
 
 import tnlib as tn
 from tests.benchmarks.timing import matrix_product_rate, ms, table, training_step
+from tests.helpers import Counting
 from tnlib.kernels import jit
 
 TREE = ([128, 64, 32, 16, 8, 4, 2, 1], [[2, 2, 8], *[[8, 8, 8]] * 7])
@@ -62,3 +63,33 @@ def peak(device):
 
     header = ["kernel", "forward, ms", "share", "backward, ms", "share", "whole step, ms"]
     table(f"Kernels: their share of {rate / 1e9:,.0f} GFLOP/s", header, rows())
+
+
+def launches(device):
+    """Count what an accelerator would run, on the meta device."""
+    import tensorkrowch as tk
+
+    def row(name, model, x):
+        y = x.new_empty(len(x), dtype=torch.long)
+        model(x)
+        with Counting() as counted:
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+        return name, len(counted.sizes), f"{sum(counted.sizes) / 1e6:,.0f}"
+
+    def rows():
+        for bond, batch in [(10, 64), (50, 128)]:
+            x = torch.empty(batch, 784, 3, device="meta")
+            name = f"MPSLayer, 784 inputs, bond {bond}, batch {batch}"
+            yield row(name, tn.models.MPSLayer(785, 3, 10, bond).to("meta"), x)
+            peer = tk.models.MPSLayer(785, 3, 10, bond, device="meta")
+            peer.trace(x[:1])
+            yield row("the same in TensorKrowch", peer, x)
+        yield row(
+            "the 9,330-parameter RPN, batch 64", tn.rpn.taylor_network().to("meta"), x[:64, :, 0]
+        )
+
+    table(
+        "The portable path: forward, loss and backward",
+        ["model", "operations", "MB written"],
+        rows(),
+    )

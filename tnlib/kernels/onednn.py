@@ -62,6 +62,6 @@ class ProductCall:
 def mm(a: Tensor, b: Tensor) -> Tensor:
     """Like ``torch.mm``."""
     suits = a.dtype == torch.float32 and bridge.suits([a, b]) and torch.backends.mkldnn.enabled
-    if suits and cost.onednn_pays(*a.shape, b.shape[1]) and _is_faster():
+    if suits and cost.onednn_pays(len(a), len(b), b.shape[1]) and _is_faster():
         return bridge.run(ProductCall(), [a, b])[0]
     return a.mm(b)

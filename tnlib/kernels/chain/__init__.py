@@ -97,10 +97,9 @@ def _compiled_products(
 ) -> list[Tensor]:
     """Like ``portable.products``."""
     if x.is_complex():
-        real, tensors = realified.as_real(layout, x, weights)
+        real, tensors, passed = realified.as_real(layout, x, weights)
         ends, exponents = _compiled_products(reports, real, backend, *tensors)
-        ends = realified.complex_ends(layout, ends)
-        return [ends, exponents, *portable.passthroughs(layout, weights)]
+        return [realified.complex_ends(layout, ends), exponents, *passed]
     call = _Segments(layout, backend, reports)
     ends, *passed = bridge.run(call, [x, *weights])
     return [ends, call.exponents, *passed]

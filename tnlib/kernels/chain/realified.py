@@ -5,6 +5,7 @@ core whose rows are those of ``w`` and ``1j * w`` in turn. A mirrored core is re
 same rows give the conjugate product.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler.layouts import NO_FEATURE, ChainLayout, Segment, Site
+from tnlib.kernels import bridge
+from tnlib.kernels.bridge import Tensors
 
 
 class _Run(NamedTuple):
@@ -49,35 +52,58 @@ def _planned(layout: ChainLayout, n_parts: int) -> tuple[ChainLayout, list[_Run]
     return ChainLayout(tuple(segments), tuple(sizes), layout.n_columns * n_parts), runs
 
 
-def _pieces(weights: Sequence[Tensor], runs: list[_Run]) -> list[Tensor]:
-    """Return each run's stretch. One split has one gradient, where slices would have many."""
+def _pieces(weights: Sequence[Tensor], spans: Sequence[tuple[int, int, int]]) -> list[Tensor]:
+    """Return each ``(weight, start, stop)``. One split has one gradient, where slices have many."""
     found = {}
     for number, weight in enumerate(weights):
         cuts = sorted(
-            {0, weight.numel(), *[i for it in runs if it.weight == number for i in it[1:3]]}
+            {0, weight.numel(), *[i for own, *ends in spans if own == number for i in ends]}
         )
         parts = weight.view(-1).split([b - a for a, b in pairwise(cuts)])
         found.update({(number, start): it for start, it in zip(cuts, parts, strict=False)})
-    return [found[run.weight, run.start] for run in runs]
+    return [found[span[:2]] for span in spans]
+
+
+class _Turned:
+    """For the bridge: ``(row, entry)`` to ``(row, 2, entry)``, with each row and that times ``1j``."""
+
+    def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
+        rows = tensors[0].detach()
+        both = rows.new_empty(len(rows), 2, rows.shape[1])
+        both[:, 0] = rows
+        torch.mul(rows, 1j, out=both[:, 1])
+        return [both], []
+
+    def backward(
+        self, tensors: Tensors, saved: Tensors, grads: Tensors, needs: tuple[bool, ...]
+    ) -> Tensors:
+        return [torch.add(*grads[0].unbind(1), alpha=-1j)]
+
+    def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return (torch.stack([tensors[0], tensors[0] * 1j], 1),)
 
 
 def as_real(
     layout: ChainLayout, x: Tensor, weights: Sequence[Tensor]
-) -> tuple[ChainLayout, list[Tensor]]:
-    """Return the real layout, and its features and weights."""
+) -> tuple[ChainLayout, list[Tensor], list[Tensor]]:
+    """Return the real layout, its features and weights, and the complex passthroughs."""
     is_real = not (x.requires_grad or x.imag.any())  # That halves the work.
     (real, runs), tensors = _planned(layout, 1 if is_real else 2), []
     x = x.real.contiguous() if is_real else torch.view_as_real(x.resolve_conj()).flatten(1)
     for segment in layout.segments:
         rows = torch.eye(2 * segment.rows, dtype=x.dtype, device=x.device)[::2]
         tensors.append((rows.T if segment.mirrored else rows).contiguous())
-    for run, piece in zip(runs, _pieces(weights, runs), strict=True):
+    spans = [
+        (weight, start, start + math.prod(shape)) for weight, start, shape in layout.passthroughs
+    ]
+    pieces = _pieces(weights, [*spans, *[run[:3] for run in runs]])
+    passed = [piece.view(it.shape) for piece, it in zip(pieces, layout.passthroughs, strict=False)]
+    for run, piece in zip(runs, pieces[len(spans) :], strict=True):
         _, phys, last = run.shape
         for width in (last, 2 * phys * last) if run.n_parts == 2 else (phys * last,):
-            piece = piece.view(-1, width)
-            piece = torch.stack([piece, piece * 1j], 1)
+            (piece,) = bridge.run(_Turned(), [piece.view(-1, width)])
         tensors.append(torch.view_as_real(piece))
-    return real, [x, *tensors]
+    return real, [x, *tensors], passed
 
 
 def complex_ends(layout: ChainLayout, ends: Tensor) -> Tensor:
