@@ -74,3 +74,10 @@ def test_fit_takes_sequences_of_mixed_lengths(embedding):
     assert tn.evaluate(model, loader).loss == pytest.approx(
         tn.evaluate(model, (x, y)).loss, rel=1e-4
     )
+
+
+def test_an_embedding_is_fitted_to_a_loaders_batches_of_all_lengths():
+    batches = [(torch.full((2, 3 + it), float(it)), torch.arange(2)) for it in range(5)]
+    model = UMPSLayer(5, out_dim=2, bond_dim=2, embedding=tn.embeddings.Categories(5))
+    tn.fit(model, torch.utils.data.DataLoader(batches, None), epochs=1, progress=False)
+    assert model.embedding.values.tolist() == [[0, 1, 2, 3, 4]]

@@ -1,6 +1,7 @@
 """CSV files as people save them, and the commands that take them."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -157,5 +158,50 @@ def test_labels_come_back_as_text_and_never_as_formulas(command, tmp_path):
 )
 def test_other_spellings_have_the_same_values(plain, spelled):
     column = Column.of(pd.Series(plain))
-    assert Column.of(pd.Series(spelled)) == column
+    assert replace(Column.of(pd.Series(spelled)), day_first=None) == column
     assert column.encode(pd.Series(spelled)).tolist() == column.encode(pd.Series(plain)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "has_header", "first_row"),
+    [
+        ("5,1;3,5;a\n4,9;3,0;b\n", "3", False, ["5,1", "3,5", "a"]),
+        ("5,1,a;b\n4,9,c;d\n", "2", False, ["5", "1", "a;b"]),
+        (",size,Spam\n0,12,ham\n1,80,spam\n", "Spam", True, ["0", "12", "ham"]),
+    ],
+)
+def test_the_separator_and_the_header_are_found(tmp_path, content, target, has_header, first_row):
+    (tmp_path / "t.csv").write_text(content)
+    cells = files.read_csv(tmp_path / "t.csv", [target], has_header).cells
+    assert cells.iloc[0].tolist() == first_row
+
+
+def test_a_column_reads_later_values_as_it_read_the_first():
+    flags, dates = Column.of(pd.Series([True, False] * 2)), Column.of(pd.Series(["25/03/2024"]))
+    for values in ([1.0, 0.0], ["1", "0.0"], ["TRUE", "false"]):
+        assert flags.encode(pd.Series(values)).tolist() == [1, 0]
+    assert dates.decode(dates.encode(pd.Series(["03/04/2024"])))[0] == pd.Timestamp("2024-04-03")
+
+
+@pytest.mark.parametrize(
+    ("targets", "last", "options", "status", "message"),
+    [
+        ("YES NO NA", "", "", 0, "Left out 10 rows"),
+        ("1 2 3 4 5 n.d.", "", "", 1, "also 'n.d.'"),
+        ("05 12 30", "", "--regression", 0, "RMSE"),
+        ("1.5 2.5", "435,60\n", "", 1, "holds totals"),
+    ],
+)
+def test_a_doubtful_target_is_not_misread(
+    command, tmp_path, targets, last, options, status, message
+):
+    rows = [f"{i},{y}\n" for i, y in enumerate((targets.split() * 15)[:30])]
+    (tmp_path / "t.csv").write_text("".join(["x,y\n", *rows, last]))
+    assert message in command(f"train --data t.csv --target y --epochs 1 -o m {options}", status)
+
+
+def test_a_model_of_decimal_commas_doubts_a_point(command, tmp_path):
+    (tmp_path / "t.csv").write_text("x\ty\n" + "".join(f"1.{i}00\t{i},5\n" for i in range(10)))
+    (tmp_path / "u.csv").write_text("x\tz\n1.200\ta\n")
+    command("train --data t.csv --target y --epochs 1 -o m")
+    assert "--decimal" in command("predict m --data u.csv -o out.csv", 1)

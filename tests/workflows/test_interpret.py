@@ -114,7 +114,10 @@ def test_values_of_vector_inputs_add_up(options, shape):
 
 
 def test_what_cannot_be_exact_is_refused():
+    hooked = tn.models.Ensemble([chain()])
+    hooked.register_forward_hook(lambda _, __, output: output.softmax(1))
     for model in (
+        hooked,
         chain(renormalize=True),
         nn.Sequential(chain(), nn.ReLU()),
         tn.models.BornMachine(4, 2, 2),

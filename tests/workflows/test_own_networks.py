@@ -68,9 +68,22 @@ class Reaching(HandWired):
         return super().forward(x) + (self.reach[0] if self.reach else self.param_out).sum(0)
 
 
+class Clamping(Reaching):
+    def forward(self, x):
+        self.reach[0].data.clamp_(min=0)
+        return HandWired.forward(self, x)
+
+
+class Listing(HandWired):
+    def forward(self, x):
+        return super().forward(x) + self.training * sum(it.norm() for it in self.parameters())
+
+
 @pytest.mark.parametrize(
     ("build", "is_packed"),
     [
+        (lambda: Clamping(False), True),
+        (lambda: Listing(9), False),
         (lambda: HandWired(9), True),
         (lambda: Reaching(True), False),
         (lambda: Reaching(False), False),

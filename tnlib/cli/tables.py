@@ -1,8 +1,10 @@
 """The commands on CSV files, which go through the estimators."""
 
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,7 @@ import tnlib as tn
 from tnlib.cli.inputs import task_and_outputs
 from tnlib.estimators import MPSClassifier, MPSRegressor
 from tnlib.pruning.floors import SeenDataError
-from tnlib.tables.cells import Cells
+from tnlib.tables.cells import Cells, Decimal, number
 from tnlib.tables.columns import Column
 from tnlib.tables.files import Sheet, read_csv, write_csv
 from tnlib.training.data import as_source
@@ -23,14 +25,30 @@ _HELD_OUT = 0.2
 _TOTALS = ("total", "totals", "grand total", "sum", "subtotal")
 
 
+def _ends_in_totals(cells: pd.DataFrame) -> bool:
+    """Return whether the last row says so, or most of its numbers are the sums of those above."""
+    are_sums = []
+    for _, column in cells.items():
+        last = column.iloc[-1]
+        if last.lower().rstrip(":") in _TOTALS and (column == last).sum() == 1:
+            return True
+        mark: Decimal = "." if number(last, ".") is not None else ","
+        if (total := number(last, mark)) is not None:
+            above = (number(it, mark) or 0 for it in column.iloc[:-1])
+            small = list(takewhile(lambda it: 3 * abs(it) < abs(total), above))
+            are_sums.append(
+                0 < len(small) == len(column) - 1 and math.isclose(sum(small), total, rel_tol=1e-3)
+            )
+    return 2 * sum(are_sums) >= len(are_sums) > 0
+
+
 def _read(args: Namespace, wanted: Sequence[str]) -> Sheet:
     sheet = read_csv(args.data, wanted, not args.no_header, args.encoding)
     if not sheet.encoding.startswith("utf") and sheet.encoding != args.encoding:
         print(
             f"Read {args.data} as {sheet.encoding}; for another, pass --encoding.", file=sys.stderr
         )
-    first, *others = sheet.cells.to_numpy()[::-1, 0]
-    if first.lower().rstrip(":") in _TOTALS and first not in others:
+    if _ends_in_totals(sheet.cells):
         raise ValueError(f"line {sheet.cells.index[-1]} of {args.data} holds totals; delete it")
     return sheet
 
@@ -39,6 +57,8 @@ def _labelled(sheet: Sheet, target: str) -> Sheet:
     """Leave out the rows whose target is missing, and say so."""
     cells = Cells(sheet.cells[target])
     marks = set(cells.texts) - set(cells.filled()) if cells.are_numbers(".", ",") else cells.marks()
+    if any(len(it) != 2 for it in cells.filled()):  # Then NA is no code, such as a country's.
+        marks.add("NA")
     is_missing = sheet.cells[target].isin(marks)
     if is_missing.all():
         raise ValueError(f"column {target!r} is empty")
@@ -59,9 +79,13 @@ def _as_labels(y: pd.Series) -> pd.Series:
 
 def _is_regression(y: pd.Series, args: Namespace) -> bool:
     if y.dtype.kind != "f":
-        if args.task == "regression":
-            Cells(y).numbers(".")  # Raises, and names a cell that is no number.
-        return False
+        words = [it for it in y.unique() if number(it, ".") is None and number(it, ",") is None]
+        if args.task is None and 0 < 5 * len(words) <= y.nunique():
+            raise ValueError(
+                f"column {y.name!r} holds numbers, but also {words[0]!r:.40}; correct that cell, or pass "
+                "--classification"
+            )
+        return args.task == "regression"
     if args.task is None and y.nunique() == 2:
         return False
     return (
@@ -118,7 +142,11 @@ def train(args: Namespace) -> None:
     table = sheet.typed([*names, args.target], (), args.decimal)
     x, y = table[names], table[args.target]
     is_regression = _is_regression(y, args)
-    y = y if is_regression else _as_labels(y)
+    y = (
+        pd.Series(Column("number").numbers(y), y.index, name=y.name)
+        if is_regression
+        else _as_labels(y)
+    )
     is_held = _held_out(
         y, _HELD_OUT if args.validation is None else args.validation, is_regression, args.seed
     )
@@ -128,6 +156,9 @@ def train(args: Namespace) -> None:
         random_state=args.seed, **options
     )
     estimator.fit(x[~is_held], y[~is_held])
+    estimator.decimal_comma_ = args.decimal == "," or sheet.has_decimal_commas(
+        [*names, args.target]
+    )
     measure = _measure(estimator, x[is_held], y[is_held])
     tn.save(estimator, args.output)
     if not args.quiet:
@@ -148,6 +179,7 @@ def _inputs(estimator: Estimator, sheet: Sheet, args: Namespace, *others: str) -
     as_text = {
         name for name, it in zip(names, estimator.columns_, strict=True) if it.kind != "number"
     }
+    sheet = sheet._replace(may_have_commas=estimator.decimal_comma_)
     table = sheet.typed([*names, *others], as_text, args.decimal)
     return (
         table

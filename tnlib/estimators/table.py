@@ -51,6 +51,7 @@ class TableEstimator(BaseEstimator):
         model_: The ``Ensemble``. It takes what ``encode`` returns.
         columns_: How each column is read.
         target_name_: The name of ``y``, if it had one.
+        decimal_comma_: Whether ``tnlib train`` met decimal commas, so that ``1.234`` is in doubt.
         histories_: Each member's training.
         output_scale_: What the model's outputs are multiplied by,
         output_shift_: and what is then added, to give targets or logits.
@@ -60,6 +61,7 @@ class TableEstimator(BaseEstimator):
     output_scale_: np.ndarray
     output_shift_: np.ndarray
     target_name_: str | None
+    decimal_comma_: bool
 
     def __init__(
         self,
@@ -122,7 +124,7 @@ class TableEstimator(BaseEstimator):
             )
         new = copy.copy(self)
         name = getattr(y, "name", None)
-        new.target_name_ = name if isinstance(name, str) else None
+        new.target_name_, new.decimal_comma_ = name if isinstance(name, str) else None, False
         with self._seeded():
             new._fit(new._frame(X, reset=True), new._checked(y), sample_weight)
         self.__dict__ = new.__dict__

@@ -273,14 +273,16 @@ class Storage:
         before, keys = dict(parameters), [slot.key for slot in slots]
         loose = self.loose_parameters()
         self.pack(dict(zip(slots, loose, strict=True)))
-        for parameter in loose:
-            parameter.__class__ = nn.Parameter  # They are not retired.
+        held = [it.data for it in loose]
+        for parameter, piece in zip(loose, self.read_all(slots), strict=True):
+            # They are not retired, and code that reads or writes them reaches the packed values.
+            parameter.__class__, parameter.data = nn.Parameter, piece.detach()
         self.network._changed()
         try:
             yield
         finally:
-            with torch.no_grad():
-                torch._foreach_copy_(loose, self.read_all(slots))
+            for parameter, values in zip(loose, held, strict=True):
+                parameter.data = values.copy_(parameter.data)
             for slot, key in zip(slots, keys, strict=True):
                 slot.key, slot.piece = key, None
             parameters.clear()

@@ -61,20 +61,17 @@ class Multilinear:
 def terms_of(model: nn.Module, share: float = 1.0) -> list[Multilinear]:
     """Return the networks that a model's outputs are the sum of, or raise if there are none."""
     layers = layers_of(model)
-    if len(layers) == 1 and type(layers[0]) is Ensemble:
+    has_hooks = any(it._forward_hooks or it._forward_pre_hooks for it in model.modules())
+    if len(layers) == 1 and type(layers[0]) is Ensemble and not has_hooks:
         members = layers[0].members
         return [term for it in members for term in terms_of(it, share / len(members))]
     network = layers[0] if len(layers) == 1 else model
-    if not isinstance(network, MPS | Tree) or isinstance(network, BornMachine | Convolutional):
+    if has_hooks or getattr(network, "renormalize", False):
+        problem = "this one renormalizes, or has hooks"
+    elif not isinstance(network, MPS | Tree) or isinstance(network, BornMachine | Convolutional):
         problem = f"this is a {type(network).__name__}"
     elif not all(getattr(type(network), it).__module__.startswith("tnlib.") for it in _OWN_CODE):
         problem = f"{type(network).__name__} has code of its own"
-    elif (
-        getattr(network, "renormalize", False)
-        or network._forward_hooks
-        or network._forward_pre_hooks
-    ):
-        problem = "this one renormalizes, or has hooks"
     elif network.dtype.is_complex or network.n_batches != 1 or not network.n_inputs:
         problem = "this one is complex, or lacks inputs with one batch axis"
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,13 @@ def padded(sequences: Sequence[Tensor]) -> dict[str, Tensor]:
     values = nn.utils.rnn.pad_sequence([it.movedim(-1, 0) for it in sequences], batch_first=True)
     lengths = torch.tensor([it.shape[-1] for it in sequences], device=values.device)
     return {"values": values.movedim(1, -1), "lengths": lengths}
+
+
+def unpadded(batch: Any) -> list[Tensor]:
+    """Invert ``padded``. A tensor's sequences are all whole."""
+    if isinstance(batch, Tensor):
+        return list(batch)
+    return [it[..., :n] for it, n in zip(batch["values"], batch["lengths"].tolist(), strict=True)]
 
 
 class _Ring(TensorNetwork):

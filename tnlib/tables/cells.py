@@ -121,14 +121,20 @@ class Cells:
             _CLEAR_DATE.fullmatch(it) or _YEAR_LAST.fullmatch(it) for it in texts
         )
 
-    def seconds(self) -> np.ndarray:
-        """Return dates as seconds since 1970. If the year is last, some day must be past the 12th."""
-        texts = self.filled()
-        pairs = [(int(it[1]), int(it[3])) for it in map(_YEAR_LAST.fullmatch, texts) if it]
-        day_first, day_second = [any(pair[i] > 12 for pair in pairs) for i in (0, 1)]
-        is_clear = day_first != day_second or all(a == b for a, b in pairs)
+    def _days_and_months(self) -> list[tuple[int, int]]:
+        return [(int(it[1]), int(it[3])) for it in map(_YEAR_LAST.fullmatch, self.filled()) if it]
+
+    def day_first(self, usual: bool | None = None) -> bool | None:
+        """Return whether the day comes first where the year is last. Only one past the 12th shows it."""
+        first, second = [any(pair[i] > 12 for pair in self._days_and_months()) for i in (0, 1)]
+        return first if first != second else None if first else usual
+
+    def seconds(self, usual: bool | None) -> np.ndarray:
+        """Return dates as seconds since 1970. ``usual`` is as for ``day_first``."""
+        texts, day_first = self.filled(), self.day_first(usual)
+        is_clear = day_first is not None or all(a == b for a, b in self._days_and_months())
         values = dict[str, float]()
-        for form, first in ((_CLEAR_DATE, False), (_YEAR_LAST, day_first)):
+        for form, first in ((_CLEAR_DATE, False), (_YEAR_LAST, bool(day_first))):
             own = pd.Series(list(filter(form.fullmatch, texts)), dtype=object)
             parsed = pd.to_datetime(own, errors="coerce", dayfirst=first, utc=True, format="mixed")
             values.update(zip(own, seconds_of(parsed), strict=True))

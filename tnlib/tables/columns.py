@@ -1,5 +1,6 @@
 """What each column of a table holds, settled once, and how its values become a model's inputs."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,28 +24,32 @@ class Column:
         categories: Those that have a code. Any other counts as missing.
         center: Subtracted from a number in double precision, so that its digits survive in single.
         scale: What it is then divided by.
+        day_first: Whether dates such as 03/04/2024 have the day first, if the training data showed it.
     """
 
     kind: Literal["number", "date", "category"]
     categories: list[str] = field(default_factory=list)
     center: float = 0.0
     scale: float = 1.0
+    day_first: bool | None = None
 
     @classmethod
     def of(cls, column: pd.Series) -> "Column":
         """Settle a column from training data. Text that spells numbers or dates is read as those."""
+        day_first = None
         if column.dtype.kind in "iufmM":
             kind: Literal["number", "date"] = "date" if column.dtype.kind == "M" else "number"
         else:
             cells, is_declared = Cells(column), isinstance(column.dtype, pd.CategoricalDtype)
             if is_declared or not (cells.are_numbers(".") or cells.are_dates()):
                 return cls("category", _categories(cells, is_declared))
-            kind = "date" if cells.are_dates() else "number"
+            kind, day_first = "date" if cells.are_dates() else "number", cells.day_first()
         values = np.unique(cls(kind).numbers(column))
         if not len(values := values[~np.isnan(values)]):
             return cls(kind)
         low, center, high = np.quantile(values, [0.25, 0.5, 0.75], method="nearest")
-        return cls(kind, [], float(center), float(high - low) or float(np.ptp(values)) or 1.0)
+        scale = float(high - low) or float(np.ptp(values)) or 1.0
+        return cls(kind, [], float(center), scale, day_first)
 
     def numbers(self, column: pd.Series) -> np.ndarray:
         """Return a column of numbers or dates as floats."""
@@ -54,7 +59,9 @@ class Column:
             values = column.to_numpy(float, na_value=np.nan)
         else:
             values = (
-                Cells(column).numbers(".") if self.kind == "number" else Cells(column).seconds()
+                Cells(column).numbers(".")
+                if self.kind == "number"
+                else Cells(column).seconds(self.day_first)
             )
         if np.isinf(values).any():
             raise ValueError(
@@ -67,7 +74,8 @@ class Column:
         if self.kind != "category":
             return ((self.numbers(column) - self.center) / self.scale).clip(-_LARGEST, _LARGEST)
         cells, codes = Cells(column), {text: code for code, text in enumerate(self.categories)}
-        return cells.by_row(map(codes.get, cells.texts))
+        codes = {_as_number(text): code for text, code in codes.items()} | codes
+        return cells.by_row(codes.get(it, codes.get(_as_number(it))) for it in cells.texts)
 
     def decode(self, inputs: np.ndarray) -> pd.Index:
         """Invert ``encode``."""
@@ -75,6 +83,11 @@ class Column:
             return pd.Index(self.categories)[inputs.astype(int)]
         values = inputs * self.scale + self.center
         return pd.to_datetime(values, unit="s") if self.kind == "date" else pd.Index(values)
+
+
+def _as_number(text: str) -> str:
+    """Spell True, 1 and 1.0 alike. A table that has been through an array or a file may have any."""
+    return {"False": "0", "True": "1"}.get(text) or re.sub(r"^(-?\d+)[.,]0*$", r"\1", text)
 
 
 def _categories(cells: Cells, is_declared: bool) -> list[str]:

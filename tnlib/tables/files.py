@@ -28,6 +28,13 @@ class Sheet(NamedTuple):
     cells: pd.DataFrame
     separator: str
     encoding: str
+    may_have_commas: bool = False  # Whether files like it are known to have decimal commas.
+
+    def has_decimal_commas(self, names: Sequence[str]) -> bool:
+        """Return whether some number in these columns can only be read so."""
+        columns = [Cells(self.cells[name]) for name in names]
+        texts = (text for it in columns if it.are_numbers(",") for text in it.texts[:2000])
+        return any(number(it, ".") is None and number(it, ",") is not None for it in texts)
 
     def typed(
         self, names: Sequence[str], as_text: Collection[str], decimal: Decimal | None
@@ -50,7 +57,9 @@ class Sheet(NamedTuple):
             place = f"{text!r} in column {name!r}"
             if (with_point is None) != (with_comma is None):
                 shown.setdefault("," if with_point is None else ".", place)
-            elif with_point != with_comma and ("," in text or self.separator == ";"):
+            elif with_point != with_comma and (
+                "," in text or self.separator == ";" or self.may_have_commas
+            ):
                 doubtful = place
         if len(shown) > 1:
             raise ValueError(f"{shown['.']} has a decimal point, but {shown[',']} a decimal comma")
@@ -104,20 +113,28 @@ def _plain(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
+def _is_number(text: str) -> bool:
+    return number(text, ".") is not None or number(text, ",") is not None
+
+
 def _find_header(text: str, wanted: Sequence[str], has_header: bool) -> tuple[str, int, list[str]]:
     """Return the separator, the header's line, and its names, spelled as the ``wanted`` ones are."""
     keys, found = {_plain(name): name for name in wanted}, []
     for separator in _SEPARATORS:
         rows = list(islice(_rows(text[: 2**22], separator), _MOST_TITLE_ROWS))
         usual = Counter(len(row) for _, row in rows).most_common(1)
+        most_filled = max((sum(map(bool, row)) for _, row in rows), default=0)
         for line, row in rows if has_header else rows[:1]:
             names = row if has_header else [str(place + 1) for place in range(len(row))]
             names = [it if it in wanted else keys.get(_plain(it), it) for it in names]
-            # A title may name the target too, but it fills fewer cells.
+            # A title may name the target too, but it fills few cells. So may a label, beside numbers.
             score = (
                 len(set(names) & set(wanted)),
                 usual[0][1] * (usual[0][0] > 1),
-                sum(map(bool, names)),
+                2 * sum(map(bool, row)) > most_filled,
+                sum(bool(it) and not _is_number(it) for it in row[1:])
+                if has_header
+                else sum(map(_is_number, row)) / len(row),
             )
             found.append((score, separator, line * has_header, names))
     if not found:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from tnlib.modules import device_of
-from tnlib.training import rng
 from tnlib.training.distributed import Share
+from tnlib.training.trials import agree, undone
 
 Results = tuple[Tensor, ...]
 _WARM_UP_STEPS = 3
@@ -41,29 +40,6 @@ def can_capture(model: nn.Module) -> bool:
         and not any(getattr(it, hooks) for it in model.parameters() for hooks in _TENSOR_HOOKS)
         and not nn.modules.module._has_any_global_hook()
     )
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    """Allow for sums whose order differs from run to run."""
-    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        return torch.equal(found, expected)
-    size = float(expected.abs().nan_to_num(posinf=0.0).max())
-    margin = torch.finfo(expected.dtype).eps ** 0.5 * size
-    return torch.allclose(found, expected, rtol=0, atol=margin, equal_nan=True)
-
-
-@contextmanager
-def _undone(model: nn.Module) -> Iterator[None]:
-    """Afterwards, put back the generators that dropout draws from, and buffers such as statistics."""
-    device, buffers = device_of(model), [(it, it.clone()) for it in model.buffers()]
-    generators = rng.snapshot(device, ())
-    try:
-        yield
-    finally:
-        rng.restore(generators, device, ())
-        for buffer, before in buffers:
-            if not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
 
 
 class Captured:
@@ -151,9 +127,9 @@ class Captured:
     def _prove(self) -> Results:
         """Take an ordinary step, and keep a graph only if it gives the same from the same state."""
         try:
-            with _undone(self.model):
+            with undone(self.model):
                 graph = self._capture()
-            with _undone(self.model):
+            with undone(self.model):
                 found = self._effects(self._replay(graph))
         except Exception as error:  # If it is the model's own, the ordinary step raises it again.
             results, first_line = self._on_fixed_inputs(), str(error).partition("\n")[0]
@@ -161,7 +137,7 @@ class Captured:
             return results
         results = self._on_fixed_inputs()
         expected = self._effects(results)
-        if len(found) == len(expected) and all(map(_agree, found, expected)):
+        if len(found) == len(expected) and all(map(agree, found, expected)):
             self.graph = graph
         else:
             self._give_up("its results differ from those of an ordinary step")

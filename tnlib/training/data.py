@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
+from tnlib.models.sequences import padded, unpadded
 from tnlib.modules import check_module
 from tnlib.sizes import positive
 from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
@@ -218,8 +219,14 @@ class Loader(Source):
             n_rows[row_shapes(batch)] += length(batch[0])
             if n_rows.total() >= count:
                 break
-        commonest = joined(by_shape[n_rows.most_common(1)[0][0]])
-        return moved(select(commonest, slice(count)), self.convert.device)
+        if len(by_shape) > 1 and self.convert.takes_sequences and self.convert.embedding:
+            # An embedding must be fitted to all, and a uniform chain takes them in one batch.
+            xs, ys = zip(*[batch for own in by_shape.values() for batch in own], strict=True)
+            y = None if ys[0] is None else torch.cat(ys)
+            found: Batch = padded([it for x in xs for it in unpadded(x)]), y
+        else:
+            found = joined(by_shape[n_rows.most_common(1)[0][0]])
+        return moved(select(found, slice(count)), self.convert.device)
 
     def split(self, fraction: float) -> tuple[Source, Source]:
         loader = self.loader

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.graph import TensorNetwork
-from tnlib.modules import in_mode
+from tnlib.modules import in_training
+from tnlib.training.trials import agree, undone
 
 FEWEST_STEPS = 50  # Packing records each plan again.
 _FEWEST_PARAMETERS = 8
@@ -34,17 +35,17 @@ def _loose_parameters(model: nn.Module) -> dict[TensorNetwork, list[Tensor]]:
     return found
 
 
-def _does_without(parameters: list[Tensor], model: nn.Module, run: Callable[[], Tensor]) -> bool:
-    """Return whether the model's code reaches none of these parameters, now that they are packed."""
-    with in_mode(model, False), torch.enable_grad():
-        try:
+def _is_unaffected(
+    model: nn.Module, run: Callable[[], Tensor], expected: Tensor, loose: list[Tensor]
+) -> bool:
+    """Return whether the model's own code gives the same, and needs no gradient of a loose parameter."""
+    try:
+        with undone(model), in_training(model), torch.enable_grad():
             output = run()
-        except (AttributeError, LookupError):
-            return False
-    if not output.requires_grad:
+            grads = torch.autograd.grad(output, loose, torch.ones_like(output), allow_unused=True)
+    except Exception:  # It ran a moment ago, so packing is the cause.
         return False
-    grads = torch.autograd.grad(output, parameters, torch.ones_like(output), allow_unused=True)
-    return all(it is None for it in grads)
+    return agree(output.detach(), expected) and all(it is None for it in grads)
 
 
 @contextmanager
@@ -53,11 +54,15 @@ def packed(model: nn.Module, run: Callable[[], Tensor]) -> Iterator[bool]:
 
     It yields whether anything was packed. ``run`` calls the model on some input.
     """
+    if not (found := _loose_parameters(model)):
+        yield False
+        return
+    with undone(model), in_training(model), torch.no_grad():
+        expected = run()
     with ExitStack() as stack:
-        found = _loose_parameters(model)
         for network in found:
             stack.enter_context(network._storage.packed_meanwhile())
-        if found and not _does_without([it for own in found.values() for it in own], model, run):
+        loose = [it for own in found.values() for it in own]
+        if not (is_packed := _is_unaffected(model, run, expected, loose)):
             stack.close()
-            found = {}
-        yield bool(found)
+        yield is_packed

@@ -143,7 +143,7 @@ def fit(
         raise ValueError("only a classification task has an accuracy")
     if batch_size is None:
         batch_size = settled.within_memory(optimization.default_batch_size(model, source.n_samples))
-    # No code of the user's may meet the parameters while they are packed.
+    # These may hold the parameters, or name them.
     may_pack = not callbacks and all(
         it is None for it in (optimizer, settled.custom, teacher, checkpoint)
     )
@@ -168,7 +168,7 @@ def fit(
         seed = world.from_main(lambda: int(torch.randint(2**31, (), device="cpu")))
 
     may_pack = may_pack and isinstance(scheduler, str) and epochs * n_steps >= packing.FEWEST_STEPS
-    tried = packing.packed(model, lambda: call(model, source.sample(2)[0]))
+    tried = packing.packed(model, lambda: call(model, source.sample(batch_size)[0]))
     with tried if may_pack else nullcontext() as is_packed:
         if is_packed:
             optimizer = optimization.make_optimizer(model, None, lr)
