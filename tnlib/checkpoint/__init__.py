@@ -13,7 +13,7 @@ from tnlib.checkpoint.architecture import difference, outline, saved_arguments
 from tnlib.checkpoint.attachments import copy_of, named_modules, plain
 from tnlib.checkpoint.files import Header, Json, PathLike, decode, encode
 from tnlib.devices import DeviceLike, usable
-from tnlib.embeddings import Channels, FittedEmbedding, PerInput
+from tnlib.embeddings import Channels, FittedEmbedding, Legendre, PerInput
 from tnlib.errors import CheckpointError
 from tnlib.graph import TensorNetwork
 from tnlib.models import Ensemble, LowRankConv2d, LowRankLinear, MPOLinear
@@ -25,7 +25,15 @@ from tnlib.rpn.head import SIZES
 State = Mapping[str, Tensor]
 _TRAINING_PREFIX = "training/"  # Of the tensors that fit keeps beside the model's.
 _TENSORIZED = {"tensorized": MPOLinear, "low_rank": LowRankLinear, "low_rank_conv": LowRankConv2d}
-_OF_FORMAT_2 = (Channels, Ensemble, FittedEmbedding, LowRankConv2d, LowRankLinear, PerInput)
+_OF_FORMAT_2 = (
+    Channels,
+    Ensemble,
+    FittedEmbedding,
+    Legendre,
+    LowRankConv2d,
+    LowRankLinear,
+    PerInput,
+)
 _NO_PROVENANCE = {"": {"seen": {"is_partial": True}}}  # Older files say nothing of their training.
 
 

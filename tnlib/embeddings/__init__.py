@@ -6,8 +6,8 @@ a model's ``embedding=`` takes: one for all inputs, or a list with one for each.
 
 from tnlib.embeddings.combined import Channels, PerInput
 from tnlib.embeddings.fitted import Categories, FittedEmbedding, QuantileSpline
-from tnlib.embeddings.fixed import AddOnes, Basis, Embedding, Fourier, Poly, Unit
-from tnlib.embeddings.functions import add_ones, basis, discretize, fourier, poly, unit
+from tnlib.embeddings.fixed import AddOnes, Basis, Embedding, Fourier, Legendre, Poly, Unit
+from tnlib.embeddings.functions import add_ones, basis, discretize, fourier, legendre, poly, unit
 
 __all__ = [
     "AddOnes",
@@ -17,6 +17,7 @@ __all__ = [
     "Embedding",
     "FittedEmbedding",
     "Fourier",
+    "Legendre",
     "PerInput",
     "Poly",
     "QuantileSpline",
@@ -25,6 +26,7 @@ __all__ = [
     "basis",
     "discretize",
     "fourier",
+    "legendre",
     "poly",
     "unit",
 ]

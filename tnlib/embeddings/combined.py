@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of, saved
 from tnlib.embeddings.fitted import Categories, FittedEmbedding, QuantileSpline
-from tnlib.embeddings.fixed import AddOnes, Basis, Embedding, Fourier, Poly, Unit
+from tnlib.embeddings.fixed import AddOnes, Basis, Embedding, Fourier, Legendre, Poly, Unit
 from tnlib.embeddings.functions import MOST_COMPONENTS, check_tensor, refuse_in_graph
 from tnlib.errors import ShapeError
 from tnlib.kernels.modes import can_read
@@ -16,7 +16,7 @@ from tnlib.sizes import MOST_SITES, positive
 
 Function = Callable[[Tensor], Tensor]
 _VALUES_TO_FIT = 10**7
-_BUILT_IN = (AddOnes, Basis, Categories, Fourier, Poly, QuantileSpline, Unit)
+_BUILT_IN = (AddOnes, Basis, Categories, Fourier, Legendre, Poly, QuantileSpline, Unit)
 
 
 class Channels(nn.Module):
@@ -42,7 +42,9 @@ class Channels(nn.Module):
                 f"expected an Embedding for the channels, got {type(embedding).__name__}"
             )
         self.channels, self.embedding = positive("channels", channels), embedding or AddOnes()
-        self._n_constants = int(isinstance(self.embedding, Poly | Fourier | FittedEmbedding))
+        self._n_constants = int(
+            isinstance(self.embedding, Poly | Fourier | Legendre | FittedEmbedding)
+        )
         size = 1 + channels * (self.embedding.dim - self._n_constants)
         self.dim = positive("the number of components", size, MOST_COMPONENTS)
 

@@ -2,7 +2,16 @@
 
 from torch import Tensor, nn
 
-from tnlib.embeddings.functions import basis, check_range, check_size, fourier, one_hot, poly, unit
+from tnlib.embeddings.functions import (
+    basis,
+    check_range,
+    check_size,
+    fourier,
+    legendre,
+    one_hot,
+    poly,
+    unit,
+)
 
 
 class Embedding(nn.Module):
@@ -60,6 +69,15 @@ class Fourier(Embedding):
 
     def forward(self, x: Tensor) -> Tensor:
         return fourier(x, self.dim)
+
+
+class Legendre(Embedding):
+    """The module form of ``legendre``."""
+
+    domain = (0.0, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return legendre(x, self.dim)
 
 
 class Basis(Embedding):

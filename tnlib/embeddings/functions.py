@@ -86,6 +86,15 @@ def unit(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
     return torch.stack([cos[degree], *inner, sin[degree]][:dim], axis)
 
 
+def legendre(data: Tensor, dim: int = 2, axis: int = -1) -> Tensor:
+    """Return the first ``dim`` polynomials that are orthonormal on [0, 1]: ``1, √3 (2x - 1), ...``."""
+    u = check_tensor(data) * 2.0 - 1
+    terms = [torch.ones_like(u), u]
+    for k in range(2, check_size("dim", dim)):
+        terms.append(((2 * k - 1) * u * terms[-1] - (k - 1) * terms[-2]) / k)
+    return torch.stack([it * math.sqrt(2 * k + 1) for k, it in enumerate(terms[:dim])], axis)
+
+
 def harmonics(data: Tensor, count: int, period: float) -> list[Tensor]:
     """Return the cosine and sine of ``2*pi*k*x / period``, for ``k`` from 1 to ``count``."""
     angles = [data * (2 * math.pi * k / period) for k in range(1, count + 1)]

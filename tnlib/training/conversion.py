@@ -47,7 +47,7 @@ class Converter:
         self.takes_sequences = getattr(layers[0], "takes_sequences", False)
         self.domain = getattr(self.embedding, "domain", None)
         self.n_categories = 0 if isinstance(self.embedding, PerInput) else _n_categories(layers)
-        self.takes_only_codes = isinstance(layers[0], BornMachine)
+        self.machine = layers[0] if isinstance(layers[0], BornMachine) else None
         self.n_arguments = _n_arguments(unwrapped(model))
         remembered = provenance_of(model).integers or provenance_of(layers[0]).integers or []
         self.remembered = dict(enumerate(remembered))
@@ -103,6 +103,9 @@ class Converter:
         return y
 
     def _inputs(self, x: Tensor, position: int, is_code: bool) -> Tensor:
+        if self.machine is not None:  # It alone knows which of its sites hold whole numbers.
+            self.machine.checked(x)
+            return x.to(self.dtype) if x.is_floating_point() else x.long()
         if x.is_floating_point() or x.is_complex():
             x = x.to(self.dtype.to_complex() if x.is_complex() else self.dtype)
         elif is_code:
@@ -111,11 +114,6 @@ class Converter:
             return self._codes(x)
         else:
             x = x.to(self.dtype) if x.dtype == torch.bool else self._pixels_or_values(x, position)
-        if self.takes_only_codes:
-            _check_finite(x, "x")
-            if x.is_complex() or x.frac().any():
-                raise ValueError("expected integers as x; binarize grey images, as in x > 0.5")
-            return self._codes(x)
         _check_values(x, self.embedding)
         return x
 
@@ -190,8 +188,6 @@ def _n_categories(layers: list[nn.Module]) -> float:
             return module.dim
     if isinstance(first, nn.Embedding | nn.EmbeddingBag):
         return first.num_embeddings
-    if isinstance(first, BornMachine):
-        return first.n_categories
     for layer in layers:
         if any(isinstance(module, _TAKE_CODES) for module in layer.modules()):
             return math.inf
