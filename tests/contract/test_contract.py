@@ -109,7 +109,8 @@ def test_a_batch_equals_its_samples(model, case, like, tolerance):
     assert model(x[:0]).shape == (0, *output.shape[1:])
     x[1] = torch.nan
     spoilt = model(x)
-    assert spoilt[1].isnan().any()
+    # For a Born machine, NaN is a missing value.
+    assert spoilt[1].isnan().any() != isinstance(model, tn.models.BornMachine)
     assert_near(spoilt[::2], output[::2], tolerance)
 
 

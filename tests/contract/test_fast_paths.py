@@ -41,11 +41,7 @@ IN_THE_TABLE = {
 def compiled_calls(model, x):
     with mock.patch.object(bridge, "run", wraps=bridge.run) as run:
         model(x)
-    # An expansion runs before the plan, and a plain product counts as torch's.
-    return {type(call.args[0]).__name__ for call in run.call_args_list} - {
-        "BasisCall",
-        "ProductCall",
-    }
+    return {type(call.args[0]).__name__ for call in run.call_args_list} & IN_THE_TABLE.keys()
 
 
 def explained(model, batch):

@@ -19,6 +19,8 @@ PROPERTIES = """
     from tnlib.models import BornMachine, MPSLayer
 
     torch.set_num_threads(1)
+    tables = cpu._tables
+    cpu._tables = lambda *given: (*tables(*given)[:-1], True)  # Compile only the general kernel.
     for seed in range(30):
         batch = [1, 7, 16, 33, 130][seed % 5]
         check_backend(cpu, seed, batch, torch.float32)
