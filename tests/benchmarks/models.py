@@ -86,11 +86,11 @@ def _model_row(name):
 
 def speed(device):
     header = ["model", "building", "step at batch 64", "inference at 1", "inference at 1,000"]
-    table(
-        "Other models: ms, and the ratio to TensorKrowch at its best flags",
-        header,
-        map(_model_row, MODELS),
-    )
+    exact = [name for name in MODELS if name.endswith("PEPS")]
+    others = [name for name in MODELS if name not in exact]
+    title = "Other models: ms, and the ratio to TensorKrowch at its best flags"
+    table(title, header, map(_model_row, others))
+    table("Exact grids against TensorKrowch's truncated ones", header, map(_model_row, exact))
 
 
 def hand_wired(library, n):

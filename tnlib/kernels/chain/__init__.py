@@ -46,13 +46,10 @@ def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
 
 def _is_proven(backend: Backend, layout: ChainLayout, x: Tensor) -> bool:
     """Try a back end once for each device and each size of bond that it is compiled for."""
-
     key = backend, x.device, layout.padded_bond
     if key not in _verdicts and can_wait(x):
-        new, known = (
-            partial(_compiled_products, [], layout, backend),
-            partial(portable.products, [], layout),
-        )
+        new = partial(_compiled_products, [], layout, backend)
+        known = partial(portable.products, [], layout)
         _verdicts[key] = trial.passes(backend.capitalize(), new, known, layout, x.device)
     return _verdicts.get(key, False)
 

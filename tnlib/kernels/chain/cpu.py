@@ -110,25 +110,11 @@ def _tables(layout: ChainLayout, batch: int, length: int, threads: int, backward
         (most_phys + 1) * lanes * layout.has_maps,
         width * lanes * (rows > 1),
     )
-    sizes = (
-        int(backward),
-        n_columns,
-        geometry.n_ends,
-        lanes,
-        jit.round_up(batch, length),
-        span,
-        step,
-    )
+    padded = jit.round_up(batch, length)
+    sizes = (int(backward), n_columns, geometry.n_ends, lanes, padded, span, step)
     bounds = np.array([0, *accumulate(pieces)], dtype=np.int64)
     is_general = layout.has_maps or rows > 1 or None
-    return (
-        np.array(tasks, dtype=np.int64),
-        geometry.segments,
-        geometry.sites,
-        bounds,
-        sizes,
-        is_general,
-    )
+    return np.array(tasks, np.int64), geometry.segments, geometry.sites, bounds, sizes, is_general
 
 
 def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
@@ -137,10 +123,7 @@ def _tables_for(layout: ChainLayout, x: Tensor, *, backward: bool) -> _Tables:
 
 
 def _launch(
-    tables: _Tables,
-    weights: Sequence[Tensor],
-    x: np.ndarray,
-    *arrays: np.ndarray,
+    tables: _Tables, weights: Sequence[Tensor], x: np.ndarray, *arrays: np.ndarray
 ) -> np.ndarray:
     """Return for each task the fields of its ``Report``, and the size of its largest exponent."""
     found = np.empty((len(tables[0]), 4))

@@ -107,12 +107,10 @@ def quick(
     found = on_host(logs.amin((1, 2)), *largest, _norms(ends, -math.inf))
     *lowest, of_cores, of_features, least_end = found
     by_scaling = np.split(np.minimum(lowest, 0), np.cumsum(list(map(len, scales[:-1]))))
-    shrinking, growth = (
-        sum(it.min() for it in by_scaling),
-        max(1.0, of_cores) * max(1.0, of_features),
-    )
+    shrinking = float(sum(it.min() for it in by_scaling))
+    growth = max(1.0, of_cores) * max(1.0, of_features)
     log_error = group * math.log2(bond * phys * growth) + math.log2(len(logs) * bond) - shrinking
     if not (least_end > 0 and math.log2(least_end / torch.finfo(logs.dtype).tiny) > 24 + log_error):
         return None
-    reports += remarkable(Report(True, least_end * 2 ** float(shrinking), growth**group))
+    reports += remarkable(Report(True, least_end * 2**shrinking, growth**group))
     return ends, logs.sum(0)

@@ -46,12 +46,13 @@ def _seconds(run: Callable[[], list[Tensor]]) -> float:
 
 
 def _objection(new: Products, known: Products, layout: ChainLayout, device: torch.device) -> str:
-    runs = [partial(_results, it, layout, _operands(layout, device)) for it in (new, known)]
+    operands = _operands(layout, device)
+    runs = [partial(_results, it, layout, operands) for it in (new, known)]
     try:
         found = runs[0]()
     except Exception as error:  # A compiler or a driver may raise anything.
         return f"it cannot run ({type(error).__name__}: {' '.join(str(error).split()):.200})"
-    logs, *grads = runs[1]()
+    logs, *grads = _results(known, layout, [it.double() for it in operands])  # Safe from TF32.
     errors = [(a - b).norm() / b.norm() for a, b in zip(found[1:], grads, strict=True)]
     if not torch.stack([(found[0] - logs).abs().max(), *errors]).max() < _TOLERANCE:
         return "its results differ"
