@@ -1,16 +1,13 @@
 """Fits Born machines to real data, and prints their tables in docs/accuracy.md."""
 
-import argparse
 import time
-import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
 import tnlib as tn
-from tests.benchmarks.timing import table
+from tests.benchmarks.timing import print_parts
 
 
 def binary(root):
@@ -46,13 +43,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m tests.benchmarks.densities", description=__doc__
-    )
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
-    parser.add_argument("--root", type=Path, default="data", help="where data sets are kept")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    for part in args.parts:
-        table(part, PARTS[part][1], PARTS[part][0](args.root))
+    print_parts("densities", __doc__, PARTS)

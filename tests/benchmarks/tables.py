@@ -1,13 +1,10 @@
 """Compares the estimators with scikit-learn's on real tables, and prints the tables of docs/tables.md."""
 
-import argparse
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.stats import gmean
 from sklearn import datasets, ensemble, metrics
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -16,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import tnlib as tn
-from tests.benchmarks.timing import medians, table
+from tests.benchmarks.timing import medians, print_parts
 
 TABLES = (
     "abalone adult-train breast-cancer german phoneme pima-indians-diabetes sonar winequality-white"
@@ -153,11 +150,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.tables", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
-    parser.add_argument("--root", type=Path, default="data", help="where data sets are kept")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    for part in args.parts:
-        table(part, PARTS[part][1], PARTS[part][0](args.root))
+    print_parts("tables", __doc__, PARTS)

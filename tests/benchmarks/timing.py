@@ -1,8 +1,10 @@
 """Times competitors side by side, and prints tables."""
 
+import argparse
 import platform
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -122,3 +124,17 @@ def table(title, header, rows):
     print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def print_parts(module, description, parts):
+    """Print the tables that the command line names. A part is ``rows(root)`` and its header."""
+    command = f"python -m tests.benchmarks.{module}"
+    parser = argparse.ArgumentParser(prog=command, description=description)
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+    parser.add_argument("--root", type=Path, default="data", help="where data sets are kept")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    for name in args.parts:
+        rows, header = parts[name]
+        table(name, header, rows(args.root))

@@ -14,7 +14,7 @@ import tnlib as tn
 from tnlib.cli.inputs import task_and_outputs
 from tnlib.estimators import MPSClassifier, MPSRegressor
 from tnlib.pruning.floors import SeenDataError
-from tnlib.tables.cells import Cells, Decimal, number
+from tnlib.tables.cells import Cells, Decimal, is_number, number
 from tnlib.tables.columns import Column
 from tnlib.tables.files import Sheet, read_csv, write_csv
 from tnlib.training.data import as_source
@@ -79,7 +79,7 @@ def _as_labels(y: pd.Series) -> pd.Series:
 
 def _is_regression(y: pd.Series, args: Namespace) -> bool:
     if y.dtype.kind != "f":
-        words = [it for it in y.unique() if number(it, ".") is None and number(it, ",") is None]
+        words = [it for it in y.unique() if not is_number(it)]
         if args.task is None and 0 < 5 * len(words) <= y.nunique():
             raise ValueError(
                 f"column {y.name!r} holds numbers, but also {words[0]!r:.40}; correct that cell, or pass "

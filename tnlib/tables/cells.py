@@ -53,6 +53,11 @@ def number(text: str, decimal: Decimal) -> float | None:
     return float(sign + digits.translate(_PLAIN[decimal])) / (100 if percent else 1)
 
 
+def is_number(text: str, decimals: Iterable[Decimal] = (".", ",")) -> bool:
+    """Return whether a cell is a number with any of these decimal marks."""
+    return any(number(text, mark) is not None for mark in decimals)
+
+
 def _as_text(value: object) -> str:
     """Spell a value so that 1 and 1.0, or True and "TRUE", are one category."""
     if isinstance(value, bool | np.bool_ | str):
@@ -101,7 +106,7 @@ class Cells:
     def are_numbers(self, *decimals: Decimal) -> bool:
         """Return whether most distinct values are numbers. Those like 007 are codes."""
         texts = self.filled()[:1000]
-        count = sum(any(number(it, mark) is not None for mark in decimals) for it in texts)
+        count = sum(is_number(it, decimals) for it in texts)
         are_codes = all(it.isdigit() for it in texts) and any(re.match(r"0\d", it) for it in texts)
         is_clear = count == len(texts) or (len(texts) > 20 and count >= _MOSTLY * len(texts))
         return count > 0 and is_clear and not are_codes

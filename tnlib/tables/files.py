@@ -14,7 +14,7 @@ from bs4 import UnicodeDammit
 
 from tnlib.checkpoint.files import PathLike, write_atomically
 from tnlib.sizes import readable_bytes
-from tnlib.tables.cells import Cells, Decimal, number
+from tnlib.tables.cells import Cells, Decimal, is_number, number
 
 MOST_BYTES = 10**9
 _SEPARATORS = ",;\t|"
@@ -113,10 +113,6 @@ def _plain(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _is_number(text: str) -> bool:
-    return number(text, ".") is not None or number(text, ",") is not None
-
-
 def _find_header(text: str, wanted: Sequence[str], has_header: bool) -> tuple[str, int, list[str]]:
     """Return the separator, the header's line, and its names, spelled as the ``wanted`` ones are."""
     keys, found = {_plain(name): name for name in wanted}, []
@@ -132,9 +128,9 @@ def _find_header(text: str, wanted: Sequence[str], has_header: bool) -> tuple[st
                 len(set(names) & set(wanted)),
                 usual[0][1] * (usual[0][0] > 1),
                 2 * sum(map(bool, row)) > most_filled,
-                sum(bool(it) and not _is_number(it) for it in row[1:])
+                sum(bool(it) and not is_number(it) for it in row[1:])
                 if has_header
-                else sum(map(_is_number, row)) / len(row),
+                else sum(map(is_number, row)) / len(row),
             )
             found.append((score, separator, line * has_header, names))
     if not found:
