@@ -98,7 +98,7 @@ def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
 
 @needs_triton
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("name", ["forward", "backward"])
+@pytest.mark.parametrize("name", ["forward", "backward", "gradients", "join", "join_backward"])
 def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
     import triton
     from triton.backends.compiler import GPUTarget
@@ -107,12 +107,11 @@ def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
 
     kernel = getattr(gpu_kernels, name)
     constants = {
-        arg: {"BLOCK": 16, "BOND": 16}.get(arg, True) for arg in kernel.arg_names if arg.isupper()
+        arg: {"BLOCK": 16, "BOND": 16}.get(arg, 1) for arg in kernel.arg_names if arg.isupper()
     }
     kinds = {
-        "sites": "*i64",
-        "segments": "*i64",
-        "batch": "i32",
+        **dict.fromkeys(["sites", "segments"], "*i32"),
+        **dict.fromkeys(["batch", "width"], "i32"),
         **dict.fromkeys(constants, "constexpr"),
     }
     signature = {
@@ -138,4 +137,5 @@ def test_the_triton_kernel_matches_the_reference_on_a_gpu(seed, monkeypatch):
         "cuda",
         most_bond=20 + 4 * seed,
         rings=False,
+        maps=False,
     )

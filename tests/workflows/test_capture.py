@@ -17,6 +17,7 @@ import tnlib as tn
 from tests.contract.cases import CASES
 from tests.helpers import assert_near
 from tnlib.training.cuda_graph import can_capture
+from tnlib.training.step import Stepper
 
 STEPS = 12  # One is ordinary, three warm up, and one is both replayed and ordinary.
 
@@ -123,6 +124,28 @@ def test_a_bad_graph_is_dropped_with_one_warning(cuda, fault, reason):
     with pytest.warns(RuntimeWarning, match=f"{reason}.*cuda_graph=False") as caught:
         assert_trains_as_usual(network(), epochs=2, callbacks=[lambda model, history: None])
     assert len(caught) == len(cuda.streams) == 1
+
+
+@pytest.mark.parametrize("step", [2, 4, 7])
+def test_a_step_that_leaves_the_range_is_taken_again(cuda, monkeypatch, step):
+    def gradients(stepper, share):
+        results = usual(stepper, share)
+        if cuda.current and not cuda.n_replays:  # It is warming up, or being captured.
+            stepper.parameters[0].grad += poison
+            return results[0] + poison, *results[1:]
+        return results
+
+    def call(stepper, share):
+        poison.fill_(torch.nan if stepper.n_steps == step else 0)
+        return take(stepper, share)
+
+    poison, usual, take = torch.zeros(()), Stepper._gradients, Stepper.__call__
+    monkeypatch.setattr(Stepper, "_gradients", gradients)
+    monkeypatch.setattr(Stepper, "__call__", call)
+    model = network()
+    model[2].p = 0.0
+    assert_trains_as_usual(model)
+    assert cuda.n_replays == STEPS - 4
 
 
 def test_a_graph_follows_what_a_callback_changes(cuda):

@@ -85,6 +85,18 @@ def cores_to_merge(phys: int, n_sites: int, batch: int) -> int:
     return next((it for it in (4, 2) if it <= n_sites and phys**it <= min(2 * batch, 128)), 1)
 
 
+def carrying_on_gpu(bond: int, phys: int, n_vectors: int) -> tuple[int, int, int, int]:
+    """Return a program's samples and warps, how many sites it loads ahead, and its unrolled features."""
+    is_alone = n_vectors * bond**2 <= 2**21
+    warps = bond**2 // 256 if is_alone else bond // 8
+    return 1 if is_alone else 16, min(warps, 16), 1, phys * (phys <= 4)
+
+
+def parts_on_gpu(n_programs: int, batch: int) -> int:
+    """Return into how many parts to cut a batch, so that a sum over it keeps a GPU busy."""
+    return max(1, min(2048 // n_programs, batch // 128))
+
+
 def shares_by_segment(work: Sequence[int], batch: int, n_vectors: int, threads: int) -> bool:
     """Return whether threads should take whole segments of a chain before they cut the batch.
 

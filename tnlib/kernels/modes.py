@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch.autograd.function import FunctionCtx
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+# A CUDA graph holds on to these, since it reads them by address after a cache has dropped them.
+CACHED: "WeakValueDictionary[int, Tensor]" = WeakValueDictionary()
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 with torch.inference_mode(False):
     _EAGER = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
@@ -97,4 +100,6 @@ def as_in_eager_code() -> AbstractContextManager[None]:
 def cacheable(array: np.ndarray, device: torch.device) -> Tensor:
     """Return an array as a tensor that is safe to keep, whatever mode it is first needed in."""
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        return torch.from_numpy(array).to(device)
+        tensor = torch.from_numpy(array).to(device)
+    CACHED[id(tensor)] = tensor
+    return tensor

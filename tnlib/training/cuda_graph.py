@@ -1,5 +1,6 @@
 """Replays the forward and backward pass of a step as one CUDA graph."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from tnlib.kernels.modes import CACHED
 from tnlib.training.distributed import Share
 from tnlib.training.trials import agree, undone
 
@@ -45,9 +47,12 @@ def can_capture(model: nn.Module) -> bool:
 class Captured:
     """Wraps ``gradients(share)`` for a model on CUDA. Batches of the first one's shape replay a graph.
 
-    The first steps run as usual. If the last of them waits for the device, as an SVD does, or one
-    leaves the dtype's range, all later steps run as usual too. So they do, after a warning, if
-    capturing raises, or if the graph's first step differs from an ordinary one on the same batch.
+    The first steps run as usual. If the last of them waits for the device, as an SVD does, all later
+    steps run as usual too. So they do, after a warning, if capturing raises, or if the graph's first
+    step differs from an ordinary one on the same batch.
+
+    A graph cannot run a plan again in a wider dtype, and gives NaN instead. So a step whose loss or
+    gradient is not finite is taken again in the ordinary way.
     """
 
     def __init__(
@@ -65,7 +70,8 @@ class Captured:
         self.inputs: Results = ()
         self.results: Results = ()
         self.grads: list[Tensor | None] = []
-        self.n_warm = 0
+        self.n_warm, self.is_proven = 0, False
+        self.buffers: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
 
     def __call__(self, share: Share) -> Results:
         x, y = share.x, share.y
@@ -73,6 +79,10 @@ class Captured:
             return self.gradients(share)
         if not self.inputs:  # Kernels may wait for the device on their first use.
             self.inputs = torch.empty_like(x), torch.empty_like(y)
+            for buffer in self.model.buffers():
+                own, copies = self.buffers.setdefault(buffer.dtype, ([], []))
+                own.append(buffer)
+                copies.append(torch.empty_like(buffer))
             return self.gradients(share)
         fits = (x.shape, y.shape) == tuple(fixed.shape for fixed in self.inputs)
         if not fits or share.sample_weights is not None:
@@ -80,13 +90,22 @@ class Captured:
         for fixed, given in zip(self.inputs, (x, y), strict=True):
             fixed.copy_(given)
         with torch.cuda.device(x.device):
-            if self.graph is not None:
-                return self._replay(self.graph)
-            return self._warm_up() if self.n_warm < _WARM_UP_STEPS else self._prove()
+            if self.n_warm == _WARM_UP_STEPS and not self.is_proven:
+                return self._prove()
+            *results, is_finite = self._replay() if self.is_proven else self._warm_up()
+        if is_finite:
+            return tuple(results)
+        for own, copies in self.buffers.values():
+            torch._foreach_copy_(own, copies)
+        return self.gradients(share)
 
     def _on_fixed_inputs(self) -> Results:
+        """Take a step that can be undone. Returns its results, and whether they are finite."""
+        for own, copies in self.buffers.values():
+            torch._foreach_copy_(copies, own)
         x, y = self.inputs
-        return self.gradients(Share(x, y, len(x)))
+        loss, n_correct, norm, output = self.gradients(Share(x, y, len(x)))
+        return loss, n_correct, norm, output, loss + norm < math.inf
 
     def _warm_up(self) -> Results:
         if not self.n_warm:
@@ -97,10 +116,7 @@ class Captured:
             results = self._on_fixed_inputs()
         torch.cuda.synchronize()
         self.is_off = bool(waits) and self.n_warm == _WARM_UP_STEPS
-        if all(result.isfinite().all() for result in results):
-            return results
-        self.is_off = True  # A plan that may not wait cannot run again in a wider dtype.
-        return self._on_fixed_inputs()
+        return results
 
     @contextmanager
     def _noting_waits(self) -> Iterator[list[str]]:
@@ -128,25 +144,25 @@ class Captured:
         """Take an ordinary step, and keep a graph only if it gives the same from the same state."""
         try:
             with undone(self.model):
-                graph = self._capture()
+                self.graph = self.graph or self._capture()
             with undone(self.model):
-                found = self._effects(self._replay(graph))
+                is_finite, *found = self._effects(self._replay())
         except Exception as error:  # If it is the model's own, the ordinary step raises it again.
             results, first_line = self._on_fixed_inputs(), str(error).partition("\n")[0]
             self._give_up(f"capturing it raised {type(error).__name__}: {first_line}")
-            return results
+            return results[:-1]
         results = self._on_fixed_inputs()
-        expected = self._effects(results)
-        if len(found) == len(expected) and all(map(agree, found, expected)):
-            self.graph = graph
-        else:
+        _, *expected = self._effects(results)
+        self.is_proven = len(found) == len(expected) and all(map(agree, found, expected))
+        if is_finite and not self.is_proven:
             self._give_up("its results differ from those of an ordinary step")
-        return results
+        return results[:-1]
 
     def _effects(self, results: Results) -> list[Tensor]:
         """Return copies of all that a step gave. Gradients are joined, as some may be mere noise."""
         grads = [it.grad.flatten() for it in self.parameters if it.grad is not None]
-        return [*results, torch.cat(grads), *[it.detach().clone() for it in self.model.buffers()]]
+        buffers = [it.detach().clone() for it in self.model.buffers()]
+        return [*reversed(results), torch.cat(grads), *buffers]
 
     def _give_up(self, reason: str) -> None:
         self.is_off = True
@@ -170,10 +186,12 @@ class Captured:
             generator.graphsafe_set_state(generator.clone_state())
             raise
         self.grads = [parameter.grad for parameter in self.parameters]
+        self.tables = list(CACHED.values())
         return graph
 
-    def _replay(self, graph: torch.cuda.CUDAGraph) -> Results:
-        graph.replay()
+    def _replay(self) -> Results:
+        assert self.graph is not None
+        self.graph.replay()
         for parameter, grad in zip(self.parameters, self.grads, strict=True):
             parameter.grad = grad  # An ordinary step may have replaced it.
         return tuple(result.clone() for result in self.results)

@@ -1,12 +1,13 @@
 """The chain kernel: products of many cores, each contracted with one feature vector.
 
-Beside the portable path, a back end is a module with two functions, for contiguous tensors:
+Beside the portable path, a back end is a module with four functions, for contiguous tensors:
 
 - ``forward(reports, layout, x, weights, keep)`` returns ``ends`` of shape ``(batch, n_ends)``, an
   exponent for each segment, ``(batch, segment)``, and flat states, which are empty unless ``keep``.
   It appends what it finds about their range to ``reports``.
 - ``backward(layout, x, weights, states, grad_ends, needs_x, needs_weights)`` returns the
   gradients of ``x`` and of each weight.
+- ``joined`` and ``joined_backward`` do the same for a product with an epilogue.
 """
 
 import math
@@ -39,8 +40,6 @@ def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
     fits = fits and not layout.has_maps and tensors[0].dtype == torch.float32
     if not (fits and bridge.suits(tensors, on_cuda=True)) or os.environ.get("TNLIB_TRITON") == "0":
         return "torch"
-    if torch.are_deterministic_algorithms_enabled():  # Its gradients are added in any order.
-        return "torch"
     return "triton" if _is_proven("triton", layout, tensors[0]) else "torch"
 
 
@@ -70,8 +69,9 @@ def chain_product(
         dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         tensors = [tensor.to(dtype) for tensor in tensors]
     backend = backend_for(layout, tensors)
-    if op.epilogue and backend == "numba" and not tensors[0].is_complex():
-        return bridge.run(_WithEpilogue(op, reports), tensors)
+    joins = backend == "numba" or (backend == "triton" and layout.passthroughs)
+    if op.epilogue and joins and not tensors[0].is_complex():
+        return bridge.run(_WithEpilogue(op, backend, reports), tensors)
     tensors[0] = tensors[0].reshape(math.prod(batch), layout.n_columns)
     if backend == "torch":
         found = portable.products(reports, layout, *tensors, max_elements=max_elements)
@@ -151,24 +151,21 @@ class _Segments:
         return torch.cat(rows, 1), *passed
 
 
-class _WithEpilogue(_Segments):
-    """Returns the true product of the two segments, from the CPU back end."""
+class _WithEpilogue:
+    """Returns the true product of the two segments."""
 
-    def __init__(self, op: ops.ChainProduct, reports: list[Report]) -> None:
-        assert op.epilogue is not None
-        super().__init__(op.epilogue, "numba", reports)
-        self.op = op
+    def __init__(self, op: ops.ChainProduct, backend: Backend, reports: list[Report]) -> None:
+        self.op, self.backend, self.reports = op, bridge.imported(_MODULES[backend]), reports
 
     def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
-        (ends,), saved = super().forward(tensors, keep)
-        shape = [core.shape[1] for core in self.op.layout.passthroughs]
-        return [self.backend.join(ends, self.exponents, shape)], [*saved, ends]
+        result, kept = self.backend.joined(self.reports, self.op, tensors[0], tensors[1:], keep)
+        return [result], kept
 
     def backward(
         self, tensors: Tensors, saved: Tensors, grads: Tensors, needs: tuple[bool, ...]
     ) -> Tensors:
-        grad_ends = self.backend.join_backward(saved[1], self.exponents, grads[0])
-        return super().backward(tensors, saved, [grad_ends], needs)
+        (x, *weights), wanted = tensors, (needs[0], any(needs[1:]))
+        return self.backend.joined_backward(self.op, x, weights, saved, grads[0], *wanted)
 
     def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         layout, (x, *weights) = self.op.layout, tensors

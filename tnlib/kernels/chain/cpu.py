@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tnlib.compiler import cost
 from tnlib.compiler.layouts import ChainLayout
+from tnlib.compiler.ops import ChainProduct
 from tnlib.kernels import jit
 from tnlib.kernels.chain import compiled
 from tnlib.kernels.magnitudes import HIGH, LOW, Report
@@ -185,17 +186,29 @@ def backward(
     return [torch.from_numpy(grad_x), *(replicas[0] or [x.new_empty(0) for _ in weights])]
 
 
-def join(ends: Tensor, exponents: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return the true product of two segments, ``(batch, *shape)``."""
+def joined(
+    reports: list[Report], op: ChainProduct, x: Tensor, weights: Sequence[Tensor], keep: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the result of a product with an epilogue, and what ``joined_backward`` needs."""
+    assert op.epilogue is not None
+    ends, exponents, saved = forward(reports, op.epilogue, x, weights, keep)
     rows = ends.numpy()
-    outputs = np.empty((len(rows), *shape), rows.dtype)
+    outputs = np.empty((len(rows), *[it.shape[1] for it in op.layout.passthroughs]), rows.dtype)
     compiled.join(rows, exponents.numpy(), outputs.reshape(len(rows), -1))
-    return torch.from_numpy(outputs)
+    return torch.from_numpy(outputs), [saved, ends, exponents]
 
 
-def join_backward(ends: Tensor, exponents: Tensor, grad: Tensor) -> Tensor:
-    """Return the gradient of ``join`` with respect to ``ends``."""
-    rows = ends.numpy()
+def joined_backward(
+    op: ChainProduct,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    grad: Tensor,
+    *needs: bool,
+) -> list[Tensor]:
+    """Like ``backward``, from the gradient of that result."""
+    assert op.epilogue is not None
+    rows, exponents = kept[1].numpy(), kept[2].numpy()
     found = np.zeros(rows.shape, rows.dtype)
-    compiled.join_backward(rows, exponents.numpy(), jit.flat(grad).reshape(len(rows), -1), found)
-    return torch.from_numpy(found)
+    compiled.join_backward(rows, exponents, jit.flat(grad).reshape(len(rows), -1), found)
+    return backward(op.epilogue, x, weights, kept[0], torch.from_numpy(found), *needs)
