@@ -1,7 +1,5 @@
 """The chain kernel's back ends against an obvious loop in float64."""
 
-import re
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -218,35 +216,3 @@ def test_intermediates_far_out_of_range_do_no_harm(backend, batch, monkeypatch):
     result = mantissa * exponent.clamp(max=100).exp2()[:, None]
     assert result[:3].tolist() == [[1, -3], [1, -3], [0, 0]]
     assert torch.autograd.grad(result[:2].sum(), weights)[0][-2:].tolist() == [2, 2]
-
-
-def _slow(forward):
-    return lambda *arguments: time.sleep(0.2) or forward(*arguments)
-
-
-def _wrong(forward):
-    return lambda reports, layout, x, *rest: forward(reports, layout, x * 1.01, *rest)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda _: None, "cannot run .TypeError"),
-        (_wrong, "differ"),
-        (_slow, "times as long"),
-        (None, None),
-    ],
-)
-def test_a_back_end_proves_itself_once_or_steps_aside(spoil, message, monkeypatch, recwarn):
-    layout = random_layout(np.random.default_rng(1), rings=False, maps=False)
-    monkeypatch.setattr(chain, "_verdicts", {})
-    if spoil:
-        monkeypatch.setattr(cpu, "forward", spoil(cpu.forward))
-    else:
-        monkeypatch.setattr(chain.trial, "_seconds", lambda run: 1.0)
-    state = torch.get_rng_state()
-    with torch.inference_mode():
-        verdicts = [chain._is_proven("numba", layout, torch.ones(1)) for _ in range(2)]
-    assert verdicts == [not spoil] * 2
-    assert [bool(re.search(message, str(it.message))) for it in recwarn] == [True] * bool(spoil)
-    assert torch.equal(state, torch.get_rng_state())

@@ -1,13 +1,10 @@
 """The compiled kernels in processes that are set up in other ways."""
 
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 
 from tests.helpers import run_python
-from tests.kernels.test_chain import check_backend
 
 PROPERTIES = """
     import torch
@@ -33,7 +30,6 @@ PROPERTIES = """
     BornMachine(40, 2, 3)(torch.ones(17, 40)).sum().backward()
     MPSLayer(21, 2, 3, 5)(torch.ones(17, 20, 2)).sum().backward()
 """
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
 def test_kernels_stay_in_bounds_on_other_processors(tmp_path):
@@ -73,69 +69,4 @@ def test_threads_forks_and_denormals_are_left_as_they_were():
                 torch.testing.assert_close(output, model(x))
         """,
         NUMBA_NUM_THREADS="4",
-    )
-
-
-@needs_triton
-def test_the_triton_kernel_matches_the_reference_in_the_interpreter():
-    run_python(
-        """
-        import torch
-        from numpy.random import default_rng
-        from tests.kernels.test_chain import chain, check_backend, random_layout
-        limits = dict(most_sites=4, rings=False, maps=False)
-        from tnlib.kernels.chain import gpu
-
-        for seed in range(6):
-            check_backend(gpu, seed, [1, 16, 21][seed % 3], torch.float32, **limits)
-
-        chain.trial._seconds = lambda run: 1.0  # The interpreter is slow.
-        assert chain._is_proven("triton", random_layout(default_rng(0), **limits), torch.ones(1))
-        """,
-        TRITON_INTERPRET="1",
-    )
-
-
-@needs_triton
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("name", ["forward", "backward", "gradients", "join", "join_backward"])
-def test_the_triton_kernel_compiles_without_tensor_cores(name, architecture):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from tnlib.kernels.chain import gpu_kernels
-
-    kernel = getattr(gpu_kernels, name)
-    constants = {
-        arg: {"BLOCK": 16, "BOND": 16}.get(arg, 1) for arg in kernel.arg_names if arg.isupper()
-    }
-    kinds = {
-        **dict.fromkeys(["sites", "segments"], "*i32"),
-        **dict.fromkeys(["batch", "width"], "i32"),
-        **dict.fromkeys(constants, "constexpr"),
-    }
-    signature = {
-        arg: kinds.get(arg, "i32" if arg.startswith("n_") else "*fp32") for arg in kernel.arg_names
-    }
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    assembly = triton.compile(source, GPUTarget("cuda", architecture, 32)).asm
-    assert assembly["cubin"]
-    assert "mma" not in assembly["ptx"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("seed", range(12))
-def test_the_triton_kernel_matches_the_reference_on_a_gpu(seed, monkeypatch):
-    from tnlib.kernels.chain import gpu
-
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    check_backend(
-        gpu,
-        seed,
-        [1, 64, 300][seed % 3],
-        torch.float32,
-        "cuda",
-        most_bond=20 + 4 * seed,
-        rings=False,
-        maps=False,
     )

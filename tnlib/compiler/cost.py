@@ -7,6 +7,7 @@ AVX2. A wrong one costs time, and never changes a result by more than rounding.
 from collections.abc import Iterable, Sequence
 
 from tnlib.compiler.ir import BATCH, Shape, Step, numel
+from tnlib.compiler.layouts import ChainLayout
 
 FLOPS_PER_ELEMENT = 30  # Writing one element takes about as long as this much arithmetic.
 FLOPS_PER_CALL = 500_000  # And so does one call of torch.
@@ -83,6 +84,17 @@ def gauge_pays(n_inputs: int, rank: int) -> bool:
 def cores_to_merge(phys: int, n_sites: int, batch: int) -> int:
     """Return how many cores the tree merges: while they take no more room than the samples' matrices."""
     return next((it for it in (4, 2) if it <= n_sites and phys**it <= min(2 * batch, 128)), 1)
+
+
+def fits_triton(layout: ChainLayout) -> bool:
+    """Return whether the chain is open, and small enough for the kernel's registers, grid and tables."""
+    counts = [
+        len(layout.segments),
+        layout.most_phys,
+        *[max(it.shape, default=1) for it in layout.passthroughs],
+    ]
+    is_small = max(counts) < 2**16 and max(sum(layout.sizes), layout.n_columns) < 2**31
+    return layout.most_rows == 1 and layout.widest <= WIDEST_FOR_TRITON and is_small
 
 
 def carrying_on_gpu(bond: int, phys: int, n_vectors: int) -> tuple[int, int, int, int]:

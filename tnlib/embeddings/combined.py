@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of, saved
+from tnlib.compiler.layouts import IndexTable
 from tnlib.embeddings.fitted import Categories, FittedEmbedding, QuantileSpline
 from tnlib.embeddings.fixed import AddOnes, Basis, Embedding, Fourier, Legendre, Poly, Unit
 from tnlib.embeddings.functions import MOST_COMPONENTS, check_tensor, refuse_in_graph
 from tnlib.errors import ShapeError
+from tnlib.kernels.dense import indices
 from tnlib.kernels.modes import can_read
 from tnlib.sizes import MOST_SITES, positive
 
@@ -87,8 +90,8 @@ class PerInput(nn.Module):
         self.dims = [it.dim if dim is None else dim for it in embeddings]
         if dim is not None and (widest := max(it.dim for it in embeddings)) > dim:
             raise ShapeError(f"an embedding has {widest} components, but inputs have {dim}")
-        self._order = [position for own in self.positions for position in own]
-        self._places = sorted(range(len(embeddings)), key=self._order.__getitem__)
+        order = np.concatenate(self.positions)
+        self._order, self._places = IndexTable(order), IndexTable(order.argsort())
 
     def __len__(self) -> int:
         return len(self.dims)
@@ -96,12 +99,12 @@ class PerInput(nn.Module):
     def __iter__(self) -> Iterator[nn.Module]:
         pairs = zip(self.groups, self.positions, strict=True)
         grouped = [embedding for embedding, own in pairs for _ in own]
-        return (grouped[place] for place in self._places)
+        return (grouped[place] for place in self._places.array)
 
     def _by_group(self, x: Tensor) -> Iterator[tuple[nn.Module, Tensor]]:
         if check_tensor(x).shape[-1:] != (len(self),):
             raise ShapeError(f"expected input (..., {len(self)}), got {tuple(x.shape)}")
-        x = x if len(self.groups) == 1 else x[..., self._order]
+        x = x if len(self.groups) == 1 else x.index_select(-1, indices(self._order, x.device))
         parts = x.split(list(map(len, self.positions)), -1)
         for embedding, values in zip(self.groups, parts, strict=True):
             yield embedding, _codes(values) if isinstance(embedding, Basis) else values
@@ -116,9 +119,9 @@ class PerInput(nn.Module):
         if len(found) == 1:
             return found[0]
         if len(set(self.dims)) == 1:
-            return torch.cat(found, -2)[..., self._places, :]
+            return torch.cat(found, -2).index_select(-2, indices(self._places, x.device))
         vectors = [vector for group in found for vector in group.unbind(-2)]
-        return [vectors[place] for place in self._places]
+        return [vectors[place] for place in self._places.array.tolist()]
 
 
 def _key(embedding: Embedding) -> object:

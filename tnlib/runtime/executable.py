@@ -13,7 +13,7 @@ from tnlib.compiler.plan import complex_inputs, make_plan, result_sizes
 from tnlib.compiler.watch import Watch
 from tnlib.kernels import KERNELS, bridge, bytecode, implements, scaling
 from tnlib.kernels.magnitudes import LOW, Magnitudes, Report, are_ordinary, judge, measure, merged
-from tnlib.kernels.modes import can_wait
+from tnlib.kernels.modes import can_wait, is_capturing
 from tnlib.linalg.splitting import Truncation, split_tensor
 
 Calls = Sequence[tuple[Step, tuple[int, ...]]]  # Each step, and the values that it uses up.
@@ -109,7 +109,11 @@ class _State:
     def note(self, results: list[Tensor], factors: list[Tensor]) -> None:
         """Measure some tensors. Without compiled code, small ones wait to be measured together."""
         tensors = results + factors
-        if not tensors or bridge.suits(tensors) or not can_wait(tensors[0]):
+        if (
+            not tensors
+            or bridge.suits(tensors)
+            or not (can_wait(tensors[0]) or is_capturing(tensors[0]))
+        ):
             self.results += [measure(results)] if results else []
             self.factors += [measure(factors)] if factors else []
             return
@@ -134,8 +138,10 @@ class _State:
         if self.n_pending:
             results, factors = self.pending
             rest = [result, *[unmeasured[number] for number in watch.inputs if unmeasured]]
-            if self._has_room(rest) and are_ordinary(
-                [measure(results, factors + rest), *self.results, *self.factors]
+            if (
+                can_wait(result)
+                and self._has_room(rest)
+                and are_ordinary([measure(results, factors + rest), *self.results, *self.factors])
             ):
                 return
             self._measure_pending()

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tnlib.compiler import ops
 from tnlib.compiler.ir import BatchDim, Shape, Step, with_batch
-from tnlib.kernels import bridge, chain
+from tnlib.kernels import chain, layer_norm
 from tnlib.runtime.checked import in_working_precision
 from tnlib.runtime.executable import Executable
 from tnlib.sizes import readable_bytes
@@ -49,7 +49,9 @@ def explain(
 def _engine(step: Step, operands: Sequence[Tensor]) -> str:
     if isinstance(step.op, ops.ChainProduct):
         return chain.backend_for(step.op.layout, operands)
-    return "numba" if isinstance(step.op, ops.LayerNorm) and bridge.suits(operands) else "torch"
+    if isinstance(step.op, ops.LayerNorm):
+        return layer_norm.backend_for(step.op, operands)
+    return "torch"
 
 
 def _spell(shape: Shape) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from tnlib.kernels import bridge
+from tnlib.kernels import bridge, trial
 
 MOST_FUNCTIONS = 64
 MOST_DEGREE = 5  # Sums of higher powers lose digits, which a recurrence keeps.
@@ -45,6 +45,22 @@ def expand(
     x: Tensor, basis: Callable[[], Basis | None], portable: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Map ``(batch, m)`` to ``(batch, m * n_functions)``, input by input, as ``portable`` does."""
-    if not bridge.suits([x]) or (found := basis()) is None:
+    is_for_triton = trial.suits_triton([x])
+    if not (is_for_triton or bridge.suits([x])) or (found := basis()) is None:
         return portable(x)
-    return bridge.run(bridge.imported(f"{__name__}.compiled").BasisCall(found, portable), [x])[0]
+
+    def call() -> bridge.Compiled:
+        module = bridge.imported(f"{__name__}.{'gpu' if is_for_triton else 'compiled'}")
+        return module.BasisCall(found, portable)
+
+    def on_the_grid() -> trial.Trial:
+        return trial.Trial(
+            call, [((8, 9), found.origin, found.origin + len(found.table) / found.scale)]
+        )
+
+    if is_for_triton and not (
+        found.family == Family.PIECEWISE
+        and trial.is_proven("splines", found.table.shape, x, on_the_grid)
+    ):
+        return portable(x)
+    return bridge.run(call(), [x])[0]

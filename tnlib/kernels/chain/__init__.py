@@ -11,7 +11,7 @@ Beside the portable path, a back end is a module with four functions, for contig
 """
 
 import math
-import os
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Literal
 
@@ -19,38 +19,45 @@ import torch
 from torch import Tensor
 
 from tnlib.compiler import cost, ops
-from tnlib.compiler.layouts import ChainLayout
+from tnlib.compiler.layouts import ChainLayout, Passthrough, Segment, Site
 from tnlib.errors import ShapeError
-from tnlib.kernels import bridge, implements, scaling
+from tnlib.kernels import bridge, implements, scaling, trial
 from tnlib.kernels.bridge import Tensors
-from tnlib.kernels.chain import portable, realified, trial
+from tnlib.kernels.chain import portable, realified
 from tnlib.kernels.magnitudes import Report, are_ordinary, judge, measure
 from tnlib.kernels.modes import can_wait
 
 Backend = Literal["numba", "triton", "torch"]
 _MODULES = {"numba": f"{__name__}.cpu", "triton": f"{__name__}.gpu"}
-_verdicts: dict[tuple[Backend, torch.device, int], bool] = {}
+_TRIED_SITES = 16  # In each segment.
 
 
 def backend_for(layout: ChainLayout, tensors: Tensors) -> Backend:
     """Return the fastest back end that can take these operands."""
     if bridge.suits(tensors, or_complex=not layout.has_maps):
         return "numba"
-    fits = layout.most_rows == 1 and layout.widest <= cost.WIDEST_FOR_TRITON
-    fits = fits and not layout.has_maps and tensors[0].dtype == torch.float32
-    if not (fits and bridge.suits(tensors, on_cuda=True)) or os.environ.get("TNLIB_TRITON") == "0":
+    if not (cost.fits_triton(layout) and trial.suits_triton(tensors)):
         return "torch"
-    return "triton" if _is_proven("triton", layout, tensors[0]) else "torch"
+    batch = max(1, tensors[0].numel() // layout.n_columns)
+    n_vectors, bond, phys = batch * len(layout.segments), layout.padded_bond, layout.most_phys
+    variant, own = cost.carrying_on_gpu(bond, phys, n_vectors), partial(_trial, layout, n_vectors)
+    is_proven = trial.is_proven(f"chains of a bond up to {bond}", variant, tensors[0], own)
+    return "triton" if is_proven else "torch"
 
 
-def _is_proven(backend: Backend, layout: ChainLayout, x: Tensor) -> bool:
-    """Try a back end once for each device and each size of bond that it is compiled for."""
-    key = backend, x.device, layout.padded_bond
-    if key not in _verdicts and can_wait(x):
-        new = partial(_compiled_products, [], layout, backend)
-        known = partial(portable.products, [], layout)
-        _verdicts[key] = trial.passes(backend.capitalize(), new, known, layout, x.device)
-    return _verdicts.get(key, False)
+def _trial(like: ChainLayout, n_vectors: int) -> trial.Trial:
+    """A short chain that takes the same kernels. Positive numbers lose no digits in its products."""
+    bond, phys, count = like.widest, like.most_phys, min(like.longest, _TRIED_SITES)
+    size = bond * phys * bond
+    sites = [
+        Site(0, i * size, i * phys, bond if i % count else 1, phys, bond) for i in range(2 * count)
+    ]
+    segments = Segment(tuple(sites[:count]), False), Segment(tuple(sites[count:]), True)
+    output = Passthrough(0, len(sites) * size, (bond, phys, bond))
+    layout = ChainLayout(segments, (output.offset + size,), len(sites) * phys, (output,))
+    features = (-(-n_vectors // 2), layout.n_columns), 0.5, 1.5
+    call = partial(_WithEpilogue, ops.ChainProduct(layout, 1), "triton", [])
+    return trial.Trial(call, [features, (layout.sizes, 0, 2 / (bond * phys))])
 
 
 @implements(ops.ChainProduct)
@@ -69,6 +76,10 @@ def chain_product(
         dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         tensors = [tensor.to(dtype) for tensor in tensors]
     backend = backend_for(layout, tensors)
+    if backend == "triton" and layout.has_maps:
+        flat = tensors[0].view(-1, layout.n_columns)
+        layout, tensors[0] = portable.without_maps(reports, layout, flat, *tensors[1:])
+        op = replace(op, layout=layout)
     joins = backend == "numba" or (backend == "triton" and layout.passthroughs)
     if op.epilogue and joins and not tensors[0].is_complex():
         return bridge.run(_WithEpilogue(op, backend, reports), tensors)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tnlib.compiler import cost
 from tnlib.compiler.ir import BATCH
-from tnlib.compiler.layouts import NO_FEATURE, ChainLayout
+from tnlib.compiler.layouts import NO_FEATURE, ChainLayout, Site
 from tnlib.kernels import bridge
 from tnlib.kernels.chain import tree
 from tnlib.kernels.magnitudes import Report, judge, measure
@@ -91,24 +91,59 @@ def passthroughs(layout: ChainLayout, weights: Sequence[Tensor]) -> list[Tensor]
     ]
 
 
+def _picked(flat: Tensor, positions: Tensor) -> Tensor:
+    return flat.index_select(0, positions.flatten()).view(*positions.shape, *flat.shape[1:])
+
+
 def _gathered(
     reports: list[Report], layout: ChainLayout, group: int | None, x: Tensor, *weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the padded cores, and the features ``(site, segment, phys, batch)`` that they meet."""
     # The tensors of an export are stand-ins, which must not stay in the cache.
     positions = _positions.__wrapped__ if torch.compiler.is_exporting() else _positions
-    constants, core_at, column_at, *map_at = positions(layout, group, x.device)
-    dtype, batch = torch.promote_types(x.dtype, torch.float32), x.shape[0]
+    constants, core_at, *feature_at = positions(layout, group, x.device)
+    flat, features = _flat_and_features(reports, constants, feature_at, x, weights)
+    return _picked(flat, core_at), features
+
+
+def _flat_and_features(
+    reports: list[Report], constants: Tensor, at: list[Tensor], x: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    dtype, (column_at, *map_at) = torch.promote_types(x.dtype, torch.float32), at
     constants = constants.to(dtype)
     flat = torch.cat([constants, *[weight.reshape(-1).to(dtype) for weight in weights]])
-    columns = torch.cat([constants[:, None].expand(2, batch), x.T.to(dtype)])
-    cores = flat.index_select(0, core_at.flatten()).view(core_at.shape)
-    features = columns.index_select(0, column_at.flatten()).view(*column_at.shape, batch)
-    for at in map_at:
-        maps = flat.index_select(0, at.flatten()).view(at.shape)
+    features = _picked(
+        torch.cat([constants[:, None].expand(2, x.shape[0]), x.T.to(dtype)]), column_at
+    )
+    for maps in [_picked(flat, it) for it in map_at]:
         factors, features = (measure([maps]), measure([features])), maps @ features
         reports.append(judge(dtype, measure([features]), *factors))
-    return cores, features
+    return flat, features
+
+
+@lru_cache(maxsize=64)
+def _after_maps(layout: ChainLayout) -> ChainLayout:
+    step, segments = len(layout.segments) * layout.most_phys, []
+    for a, segment in enumerate(layout.segments):
+        sites = [
+            Site(
+                *it[:2],
+                it.column if it.column == NO_FEATURE else s * step + a * layout.most_phys,
+                *it[3:6],
+            )
+            for s, it in enumerate(segment.sites)
+        ]
+        segments.append(segment._replace(sites=tuple(sites)))
+    return ChainLayout(tuple(segments), layout.sizes, layout.longest * step, layout.passthroughs)
+
+
+def without_maps(
+    reports: list[Report], layout: ChainLayout, x: Tensor, *weights: Tensor
+) -> tuple[ChainLayout, Tensor]:
+    """Pass the features through the input maps, for a back end that has none."""
+    constants, _, *feature_at = _positions(layout, None, x.device)
+    features = _flat_and_features(reports, constants, feature_at, x, weights)[1]
+    return _after_maps(layout), features.flatten(0, 2).T.contiguous()
 
 
 def _takes_tree(layout: ChainLayout, x: Tensor, group: int) -> bool:

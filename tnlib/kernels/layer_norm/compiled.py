@@ -1,7 +1,6 @@
 """The layer norm in Numba. It sums in double precision, like the portable form."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +10,10 @@ from torch import Tensor
 from tnlib.compiler import ops
 from tnlib.kernels.bridge import Tensors
 from tnlib.kernels.cache import cached_jit
-from tnlib.kernels.layer_norm import EPS, portable
+from tnlib.kernels.layer_norm import EPS, portable, tables
 from tnlib.kernels.matrices import Array, inlined
 
-# How often each block holds each factor, the factors' columns, the number of features, and EPS.
-_Tables = tuple[Array, Array, float, float]
+_Tables = tuple[Array, Array, float]
 
 
 @inlined
@@ -35,9 +33,9 @@ def _moment(powers: Array, sums: Array, derived: int) -> float:
 
 
 @cached_jit(_nrt=False, fastmath={"reassoc", "contract"})
-def _forward(tables: _Tables, outputs: Array, x: Array, result: Array, stats: Array) -> None:
+def _forward(given: _Tables, outputs: Array, x: Array, result: Array, stats: Array) -> None:
     """Fill ``result``, and ``stats`` with each sample's sums, sums of squares, mean and scale."""
-    powers, bounds, size, eps = tables
+    powers, bounds, size = given
     none = np.int64(-1)
     for sample in range(len(x)):
         own = stats[sample]
@@ -49,7 +47,7 @@ def _forward(tables: _Tables, outputs: Array, x: Array, result: Array, stats: Ar
             own[0, factor], own[1, factor] = total, squares
         mean = _moment(powers, own[0], none) / size
         variance = _moment(powers, own[1], none) / size - mean * mean
-        scale = 1 / math.sqrt((0.0 if variance < 0 else variance) + eps)
+        scale = 1 / math.sqrt((0.0 if variance < 0 else variance) + EPS)
         own[2, 0], own[3, 0] = mean, scale
         for j in range(result.shape[1]):
             result[sample, j] = (outputs[sample, j] - mean * outputs[-1, j]) * scale
@@ -57,7 +55,7 @@ def _forward(tables: _Tables, outputs: Array, x: Array, result: Array, stats: Ar
 
 @cached_jit(_nrt=False, fastmath={"reassoc", "contract"})
 def _backward(
-    tables: _Tables,
+    given: _Tables,
     outputs: Array,
     x: Array,
     stats: Array,
@@ -66,7 +64,7 @@ def _backward(
     grad_x: Array,
 ) -> None:
     """Add to ``grad_outputs``, and fill ``grad_x`` unless it is empty."""
-    powers, bounds, size, _ = tables
+    powers, bounds, size = given
     for sample in range(len(x)):
         own = stats[sample]
         mean, scale, by_mean, by_variance = own[2, 0], own[3, 0], 0.0, 0.0
@@ -84,12 +82,6 @@ def _backward(
                 grad_x[sample, i] = shift + slope * x[sample, i]
 
 
-@lru_cache(maxsize=256)
-def _tables(op: ops.LayerNorm) -> _Tables:
-    powers = np.array([np.bincount(block, minlength=len(op.sizes)) for block in op.blocks])
-    return powers, np.cumsum([0, *op.sizes]), float(op.n_features), EPS
-
-
 class LayerNormCall(NamedTuple):
     """One call for the bridge."""
 
@@ -101,7 +93,7 @@ class LayerNormCall(NamedTuple):
             np.empty((len(x), raw.shape[1]), raw.dtype),
             np.empty((len(x), 4, len(self.op.sizes))),
         )
-        _forward(_tables(self.op), raw, x, result, stats)
+        _forward(tables(self.op), raw, x, result, stats)
         return [torch.from_numpy(result)], [torch.from_numpy(stats)]
 
     def backward(
@@ -111,7 +103,7 @@ class LayerNormCall(NamedTuple):
             it.contiguous().numpy(force=True) for it in (*tensors, *saved, *grads)
         ]
         found = np.zeros(raw.shape, raw.dtype), np.empty((len(x) * needs[1], x.shape[1]), x.dtype)
-        _backward(_tables(self.op), raw, x, stats, grad, *found)
+        _backward(tables(self.op), raw, x, stats, grad, *found)
         return [*map(torch.from_numpy, found)]
 
     def portable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
