@@ -13,7 +13,7 @@ from tnlib.training import RandomMissing, RandomWarp, evaluate, fit, fit_sweeps,
 
 if TYPE_CHECKING:
     from tnlib import interpret, plots
-    from tnlib.estimators import MPSClassifier, MPSRegressor
+    from tnlib.estimators import MPSClassifier, MPSDensity, MPSRegressor
     from tnlib.plots import draw
 
 __version__ = "0.1.0"
@@ -23,12 +23,13 @@ __all__ += ["RandomMissing", "RandomWarp", "evaluate", "fit", "fit_sweeps", "pre
 __all__ += ["best_device", "load", "save"]
 __all__ += ["prune", "prune_and_retrain", "tensorize"]
 __all__ += ["CheckpointError", "ShapeError", "TraceError", "TrainingError"]
-__all__ += ["MPSClassifier", "MPSRegressor", "draw", "interpret", "plots"]  # Imported on first use.
+# These are imported on first use.
+__all__ += ["MPSClassifier", "MPSDensity", "MPSRegressor", "draw", "interpret", "plots"]
 
 
 def __getattr__(name: str) -> object:
     """Import on first use what needs a library that is optional or slow to import."""
-    if name in ("MPSClassifier", "MPSRegressor"):
+    if name in ("MPSClassifier", "MPSDensity", "MPSRegressor"):
         return getattr(import_module("tnlib.estimators"), name)
     if name in ("interpret", "plots"):
         return import_module(f"tnlib.{name}")

@@ -1,10 +1,16 @@
-"""Fits Born machines to real data, and prints their tables in docs/accuracy.md."""
+"""Fits densities to real data, and prints their tables in docs/accuracy.md."""
 
 import time
 
 import numpy as np
 import torch
+from scipy.io import loadmat
+from sklearn.ensemble import IsolationForest
+from sklearn.impute import KNNImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler
 
 import tnlib as tn
 from tests.benchmarks.timing import print_parts
@@ -37,7 +43,45 @@ def labels(root):
     yield "Real test images", f"{judge.score(test, data.test.y):.1%}"
 
 
+def outliers(root):
+    """Each method learns from half of the inliers, and ranks all other rows."""
+    found = []
+    for path in sorted((root / "outliers").glob("*.mat")):
+        x, y = [loadmat(path)[it].astype(float) for it in "Xy"]
+        inliers = np.random.default_rng(0).permutation(np.flatnonzero(y == 0))
+        is_train = np.isin(np.arange(len(y)), inliers[: len(inliers) // 2])
+        train, test, started = x[is_train], x[~is_train], time.perf_counter()
+        scores = [-tn.MPSDensity(random_state=0).fit(train).score_samples(test)]
+        seconds, scaled = time.perf_counter() - started, StandardScaler().fit(train).transform
+        scores.append(NearestNeighbors().fit(scaled(train)).kneighbors(scaled(test))[0].mean(1))
+        scores.append(-IsolationForest(random_state=0).fit(train).score_samples(test))
+        found.append([100 * roc_auc_score(y[~is_train], it) for it in scores])
+        yield path.stem, *[f"{it:.1f}" for it in found[-1]], f"{seconds:.1f}"
+    yield "mean", *[f"{it:.1f}" for it in np.mean(found, 0)], ""
+
+
+def gaps(root):
+    """Every test series loses a stretch of 45%, at a random place."""
+    for name in ("ItalyPowerDemand", "ECG200"):
+        train, test = [
+            np.loadtxt(root / "series" / f"{name}_{it}.txt")[:, 1:] for it in ("TRAIN", "TEST")
+        ]
+        length, width = test.shape[1], round(0.45 * test.shape[1])
+        starts = np.random.default_rng(0).integers(length - width + 1, size=(len(test), 1))
+        is_gap = (np.arange(length) >= starts) & (np.arange(length) < starts + width)
+        given, density = np.where(is_gap, np.nan, test), tn.MPSDensity(random_state=0).fit(train)
+        filled = density.impute(given), KNNImputer().fit(train).transform(given)
+        low, high = density.impute(given, [0.05, 0.95])
+        errors = [f"{abs(it - test)[is_gap].mean():.3f}" for it in filled]
+        yield name, *errors, f"{((low < test) & (test < high))[is_gap].mean():.1%}"
+
+
 PARTS = {
+    "outliers": (
+        outliers,
+        ["AUROC", "MPSDensity", "5 nearest neighbours", "isolation forest", "seconds"],
+    ),
+    "gaps": (gaps, ["mean absolute error", "MPSDensity", "KNNImputer", "within the 90% interval"]),
     "binary": (binary, ["data set", "test NLL", "seconds"]),
     "labels": (labels, ["images", "read as their digit"]),
 }

@@ -52,6 +52,17 @@ def born(model, x):
     return (amplitudes(x).square() / amplitudes(every).square().sum()).log()
 
 
+def markov(model, x):
+    """The forward algorithm, for real values."""
+    emissions = torch.distributions.StudentT(8.0, model.centres, model.log_widths.exp())
+    emissions.df = emissions.df.to(x)
+    first, *others = emissions.log_prob(x[:, :, None, None]).exp().unbind(1)
+    state = model.first.softmax(1) * first
+    for matrix, vector in zip(model.transitions.softmax(3), others, strict=True):
+        state = torch.einsum("bml,mlr->bmr", state, matrix) * vector
+    return state.sum(2).mean(1).log()
+
+
 def mpo_linear(model, x):
     padded = nn.functional.pad(x, (0, torch.Size(model.in_shape).numel() - model.in_features))
     outputs = einsum_of(model, [padded.view(-1, *model.in_shape)])
@@ -223,6 +234,7 @@ MODELS = {
     "PEPS": Case(lambda: models.PEPS(3, 3, 2, [2, 3], embedding=embeddings.Poly(1)), (9,), network),
     "UPEPS": Case(lambda: models.UPEPS(2, 3, 2, 2), (6, 2), network),
     "BornMachine": Case(lambda: models.BornMachine(8, 2, 3), (8,), born, integers=True),
+    "HiddenMarkov": Case(lambda: models.HiddenMarkov([0] * 4, 3, 2), (4,), markov),
     "ConvMPS": Case(lambda: models.ConvMPS(2, 3, 2, padding=1, stride=2), IMAGE, sliding),
     "ConvUMPS": Case(lambda: models.ConvUMPS(2, 3, 2, dilation=2), IMAGE, sliding),
     "ConvMPSLayer": Case(

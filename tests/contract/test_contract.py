@@ -109,8 +109,8 @@ def test_a_batch_equals_its_samples(model, case, like, tolerance):
     assert model(x[:0]).shape == (0, *output.shape[1:])
     x[1] = torch.nan
     spoilt = model(x)
-    # For a Born machine, NaN is a missing value.
-    assert spoilt[1].isnan().any() != isinstance(model, tn.models.BornMachine)
+    is_density = isinstance(model, tn.models.BornMachine | tn.models.HiddenMarkov)
+    assert spoilt[1].isnan().any() != is_density  # For those, NaN is a missing value.
     assert_near(spoilt[::2], output[::2], tolerance)
 
 

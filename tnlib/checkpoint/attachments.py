@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,6 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
 
 from tnlib.checkpoint.files import Json
-
-Module = TypeVar("Module", bound=nn.Module)
 
 _COMPILED = "_orig_mod"  # The only child of a wrapper from torch.compile.
 _HOOK_TABLES = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
@@ -144,7 +142,9 @@ def recompute_weights(model: nn.Module) -> None:
                 hook(module, ())
 
 
-def copy_of(model: Module, replacements: Mapping[Any, Any] | None = None) -> Module:
+def copy_of[Module: nn.Module](
+    model: Module, replacements: Mapping[Any, Any] | None = None
+) -> Module:
     """Return a deep copy with all attachments. ``replacements`` stand for some modules or tensors."""
     memo: dict[int, Any] = {id(old): new for old, new in (replacements or {}).items()}
     for module in model.modules():

@@ -1,6 +1,6 @@
 """Embeddings that are fitted to data. Their mean is ``(1, 0, ...)``, which NaN stands for."""
 
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from tnlib.embeddings.functions import MOST_COMPONENTS, check_size, check_tensor
 from tnlib.errors import ShapeError
 from tnlib.sizes import positive
 
-Fitted = TypeVar("Fitted", bound="FittedEmbedding")
 _FEWEST_PIECES = 32
 _FENCE = 1.0  # Values are clipped this far outside the middle 90%, in multiples of its width.
 # The size of the features beside the constant 1. A model multiplies many, so they stay below it.
@@ -45,7 +44,7 @@ class FittedEmbedding(Embedding):
     def _vectors(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def fit(self: Fitted, x: Tensor, sample_weight: ArrayLike | None = None) -> Fitted:
+    def fit(self, x: Tensor, sample_weight: ArrayLike | None = None) -> Self:
         """Learn each column of ``(sample, input)``, or from ``(sample,)`` one rule for all inputs."""
         x = as_tensor(x).detach()
         if x.is_complex() or x.isinf().any() or not x.numel():

@@ -8,14 +8,16 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from tnlib.checkpoint.files import Json, decode, encode
+from tnlib.estimators.density import MPSDensity
+from tnlib.estimators.reader import TableReader
 from tnlib.estimators.supervised import MPSClassifier, MPSRegressor
-from tnlib.estimators.table import TableEstimator
 from tnlib.provenance import provenance_of, update_provenance
 from tnlib.tables.columns import Column
+from tnlib.tables.writing import Spelling
 from tnlib.training import History
 
-_CLASSES = {kind.__name__: kind for kind in (MPSClassifier, MPSRegressor)}
-_RECORDS = {"column": Column, "history": History}
+_CLASSES = {kind.__name__: kind for kind in (MPSClassifier, MPSRegressor, MPSDensity)}
+_RECORDS = {"column": Column, "history": History, "spelling": Spelling}
 
 
 def _tagged(value: object) -> Json:
@@ -34,7 +36,7 @@ def _untagged(value: Json) -> object:
 
 def packed(estimator: object) -> nn.Module:
     """Return an estimator's model, with its arguments and fitted attributes attached."""
-    if not isinstance(estimator, TableEstimator) or type(estimator) not in _CLASSES.values():
+    if not isinstance(estimator, TableReader) or type(estimator) not in _CLASSES.values():
         raise TypeError(
             f"expected a torch.nn.Module or one of {[*_CLASSES]}, got {type(estimator).__name__}"
         )
@@ -53,7 +55,7 @@ def packed(estimator: object) -> nn.Module:
     return model
 
 
-def unpacked(model: nn.Module) -> TableEstimator:
+def unpacked(model: nn.Module) -> TableReader:
     """Invert ``packed``."""
     description = provenance_of(model).estimator or {}
     estimator = _CLASSES[description["class"]](**decode(description["arguments"], _untagged))

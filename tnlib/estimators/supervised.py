@@ -12,8 +12,9 @@ from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from tnlib.estimators.reader import Table
 from tnlib.estimators.rows import Rows
-from tnlib.estimators.table import Table, TableEstimator
+from tnlib.estimators.table import TableEstimator
 
 MOST_CLASSES = 1000
 

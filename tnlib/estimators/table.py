@@ -1,37 +1,26 @@
-"""What the estimators share: reading a table, training on it, predicting, pruning and saving."""
+"""What the classifier and the regressor share: training on a table, predicting, pruning and saving."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import nn
+from sklearn.utils.validation import check_is_fitted
 
-from tnlib.devices import cpu_by_default
 from tnlib.estimators import members
 from tnlib.estimators.members import Recipe
+from tnlib.estimators.reader import Table, TableReader
 from tnlib.estimators.rows import Rows
-from tnlib.modules import n_parameters
 from tnlib.provenance import TaskName
 from tnlib.pruning import prune
-from tnlib.sizes import positive
 from tnlib.tables.columns import Column, encoded
 from tnlib.training import predict
 from tnlib.training.conversion import as_weights
 
-Estimator = TypeVar("Estimator", bound="TableEstimator")
-Table: TypeAlias = pd.DataFrame | ArrayLike
-MOST_COLUMNS = 10_000
 
-
-class TableEstimator(BaseEstimator):
+class TableEstimator(TableReader):
     """The base of ``MPSClassifier`` and ``MPSRegressor``: an ensemble of chains with a site per column.
 
     A table may hold numbers of any scale, text, categories, booleans, dates and missing values.
@@ -78,27 +67,6 @@ class TableEstimator(BaseEstimator):
         self.batch_size, self.lr, self.random_state = batch_size, lr, random_state
         self.n_members = n_members
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
-    def _frame(self, X: Table, reset: bool) -> pd.DataFrame:
-        if isinstance(X, pd.DataFrame):
-            if X.empty or any(dtype.kind == "c" for dtype in X.dtypes):
-                raise ValueError(
-                    f"X needs rows and columns, and no complex numbers; it is {X.shape}"
-                )
-            frame = X
-        else:
-            frame = pd.DataFrame(
-                check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
-            )
-        validate_data(
-            self, X if hasattr(X, "columns") else frame, skip_check_array=True, reset=reset
-        )
-        return frame
-
     def _prepare(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Note what the targets are, and return them as floats that ``Rows`` can merge."""
         raise NotImplementedError
@@ -114,9 +82,7 @@ class TableEstimator(BaseEstimator):
         """Return targets as the fitted model has learnt them."""
         raise NotImplementedError
 
-    def fit(
-        self: Estimator, X: Table, y: ArrayLike, sample_weight: ArrayLike | None = None
-    ) -> Estimator:
+    def fit(self, X: Table, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train on a table ``(row, column)`` and its targets. If that fails, nothing changes."""
         if y is None:
             raise ValueError(
@@ -130,22 +96,7 @@ class TableEstimator(BaseEstimator):
         self.__dict__ = new.__dict__
         return self
 
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """Meanwhile, work on the CPU and draw from ``random_state``. Torch's generator stays."""
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.autocast("cpu", enabled=False),
-            cpu_by_default(),
-        ):
-            torch.default_generator.manual_seed(
-                check_random_state(self.random_state).randint(2**31 - 1)
-            )
-            yield
-
     def _fit(self, frame: pd.DataFrame, y: np.ndarray, sample_weight: ArrayLike | None) -> None:
-        positive("the number of columns", frame.shape[1], MOST_COLUMNS)
         if len(frame) != len(y):
             raise ValueError(f"X has {len(frame)} samples, but y has {len(y)}")
         weights = (
@@ -160,9 +111,7 @@ class TableEstimator(BaseEstimator):
         model, self.histories_ = members.train(
             self.columns_, self._settle(rows), rows.weights, recipe
         )
-        self.model_: nn.Module = (
-            model.double().eval()
-        )  # A row's result then hardly depends on its batch.
+        self.model_ = model.double().eval()  # A row's result then hardly depends on its batch.
 
     def encode(self, X: Table) -> torch.Tensor:
         """Return a table as ``model_`` takes it: scaled numbers, the codes of categories, and NaN."""
@@ -176,13 +125,8 @@ class TableEstimator(BaseEstimator):
             + self.output_shift_
         )
 
-    def n_parameters(self) -> int:
-        """Return the number of weights of all members."""
-        check_is_fitted(self)
-        return n_parameters(self.model_)
-
     def prune(
-        self: Estimator,
+        self,
         X: Table,
         y: ArrayLike | None = None,
         *,
@@ -190,7 +134,7 @@ class TableEstimator(BaseEstimator):
         keep: float | None = None,
         max_drop: float | None = None,
         retrain: bool = True,
-    ) -> Estimator:
+    ) -> Self:
         """Return a smaller copy, which takes the same tables. This estimator stays as it is.
 
         Args:

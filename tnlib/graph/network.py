@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ from tnlib.sizes import readable_bytes
 if TYPE_CHECKING:
     from tnlib.graph.node import Node
 
-Network = TypeVar("Network", bound="TensorNetwork")
 _revisions = count()
 
 
@@ -506,12 +505,12 @@ class TensorNetwork(nn.Module):
             f"{readable_bytes(self.memory_budget)}; raise it, or make the network or batch smaller"
         )
 
-    def copy(self: Network, share_tensors: bool = False) -> Network:
+    def copy(self, share_tensors: bool = False) -> Self:
         """Return a deep copy, or one that has the very same parameters and buffers."""
         shared = [*map(as_parameter, self.parameters()), *self.buffers()] if share_tensors else []
         return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
 
-    def parameterize(self: Network, set_param: bool = True, override: bool = False) -> Network:
+    def parameterize(self, set_param: bool = True, override: bool = False) -> Self:
         """Make all leaves parameters, or with False none, in a copy unless ``override`` is set."""
         network = self if override else self.copy()
         for node in network.leaf_nodes.values():

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, NoReturn, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,6 @@ SHARD_SIZE = 1 << 19
 _SHARD, SHAPES = "weights_", "weight_shapes"  # Keys in a state dict.
 
 Place = tuple[int, tuple[int, ...]]  # An offset in a shard, and a shape.
-T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -132,7 +131,7 @@ class Storage:
                 pieces |= self.cut(slot, partial(unpack, flat=self.whole(slot)), torch.unbind)
         return [pieces[slot] if slot.piece else self.whole(slot) for slot in slots]
 
-    def cut(
+    def cut[T](
         self, member: Slot, split: Callable[..., Iterable[T]], unbind: Callable[[T], Iterable[T]]
     ) -> dict[Slot, T]:
         """Split the shard of a slot into runs of pieces with one shape, and unbind those."""

@@ -148,6 +148,6 @@ def subject_of(model: object) -> Subject:
 
     if not isinstance(model, TableEstimator):
         raise TypeError(
-            f"expected a module or one of tnlib's estimators, got {type(model).__name__}"
+            f"expected a module, an MPSClassifier or an MPSRegressor, got {type(model).__name__}"
         )
     return EstimatorSubject(model)

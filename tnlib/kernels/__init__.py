@@ -8,15 +8,14 @@ from torch import Tensor
 from tnlib.compiler.ir import Op
 
 Kernel = Callable[..., Tensor | Sequence[Tensor]]
-_Function = TypeVar("_Function", bound=Kernel)
 
 KERNELS: dict[type[Op], Kernel] = {}
 
 
-def implements(kind: type[Op]) -> Callable[[_Function], _Function]:
+def implements[F: Kernel](kind: type[Op]) -> Callable[[F], F]:
     """Register a function of ``(op, *operands)`` as the kernel of an operation."""
 
-    def register(function: _Function) -> _Function:
+    def register(function: F) -> F:
         KERNELS[kind] = function
         return function
 

@@ -14,6 +14,7 @@ from tnlib.models.convolutional import (
 )
 from tnlib.models.ensemble import Ensemble
 from tnlib.models.low_rank import LowRankConv2d, LowRankLinear
+from tnlib.models.markov import HiddenMarkov
 from tnlib.models.mpo import MPO, UMPO, MPSData
 from tnlib.models.mpo_linear import MPOLinear
 from tnlib.models.mps import MPS, UMPS
@@ -39,6 +40,7 @@ __all__ = [
     "ConvUTree",
     "Convolutional",
     "Ensemble",
+    "HiddenMarkov",
     "LowRankConv2d",
     "LowRankLinear",
     "MPOLinear",

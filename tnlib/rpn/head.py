@@ -15,7 +15,7 @@ from tnlib.models.pruned_inputs import TABLE
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
-from tnlib.rpn.parts import AnyPart, Processing, Steps
+from tnlib.rpn.parts import Part, Processing, Steps
 from tnlib.rpn.reconciliations import Factor, IdentityReconciliation, Reconciliation, initial_values
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
 from tnlib.sizes import positive, readable_bytes
@@ -270,7 +270,9 @@ def _features_of(expansion: Expansion, m: int) -> tuple[Structure, bool]:
     return raw if normalizes else expansion.finished_structure(m), normalizes
 
 
-def _claimed(given: AnyPart | None, kind: type[AnyPart], default: Callable[[], AnyPart]) -> AnyPart:
+def _claimed[AnyPart: Part](
+    given: AnyPart | None, kind: type[AnyPart], default: Callable[[], AnyPart]
+) -> AnyPart:
     if given is not None and not isinstance(given, kind):
         name = kind.__name__
         raise TypeError(f"{name.lower()} must be an instance of {name}, got {given!r}")

@@ -3,14 +3,13 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Self
 
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of
 from tnlib.kernels.layer_norm import EPS
 
-AnyPart = TypeVar("AnyPart", bound="Part")
 Steps = str | nn.Module | Sequence[str | nn.Module] | None
 
 
@@ -28,7 +27,7 @@ class Part(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def claimed(self: AnyPart) -> AnyPart:
+    def claimed(self) -> Self:
         """Return this part for a head, or a copy if another head has it already."""
         part = copy.deepcopy(self) if self._in_use else self
         part._in_use = True

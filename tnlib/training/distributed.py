@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from tnlib.training.batches import Inputs, checksum, length, select, tensors_of
 from tnlib.training.conversion import as_weights
 from tnlib.training.data import Check, Source
 from tnlib.training.rng import repeatable, set_states, state_of
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def from_main(self, compute: Callable[[], T]) -> T:
+    def from_main[T](self, compute: Callable[[], T]) -> T:
         """Call ``compute()`` in the first process, and give all of them its result or its error."""
         if self.size == 1:
             return compute()
@@ -49,7 +47,7 @@ class World:
             raise box[1]
         return box[0]
 
-    def gathered(self, value: T) -> list[T]:
+    def gathered[T](self, value: T) -> list[T]:
         """Return the value of each process."""
         values = [value] * self.size
         if self.size > 1:
