@@ -1,9 +1,14 @@
 """The libraries that tnlib is compared with, as black boxes."""
 
 import contextlib
+import importlib.util
 import io
 import sys
 from unittest.mock import MagicMock
+
+import pytest
+
+needs_tinybig = pytest.mark.skipif(not importlib.util.find_spec("tinybig"), reason="needs tinyBIG")
 
 
 def tinybig():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +28,15 @@ def saved(*names: str | Mapping[str, Reader], **readers: Reader | None) -> dict[
     for name in names:
         found |= {name: attrgetter(name)} if isinstance(name, str) else name
     return {name: read for name, read in (found | readers).items() if read is not None}
+
+
+def unless_none(*names: str) -> dict[str, Reader]:
+    """Declare arguments that a file leaves out while they are None, so that older releases open it."""
+
+    def read(name: str, module: object) -> object:
+        return ... if (value := getattr(module, name)) is None else value
+
+    return {name: partial(read, name) for name in names}
 
 
 def arguments_of(module: nn.Module) -> dict[str, Any]:

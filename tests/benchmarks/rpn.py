@@ -25,6 +25,7 @@ from tests.helpers import run_python
 from tnlib import rpn
 
 UNPAIRED = {"ExtendedExpansion", "NestedExpansion", "LinearExpansion", "CombinatorialExpansion"}
+UNPAIRED |= {name for name in EXPANSIONS if name.endswith(("Compression", "PatchExpansion"))}
 THEIR_NAMES = {
     "b_spline": "bspline",
     "haar_wavelet": "harr_wavelet",

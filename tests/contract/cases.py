@@ -79,19 +79,32 @@ def convolution(model, x):
 
 
 def dense_head(head, x):
-    x = head.preprocess(x[:, head.kept_inputs])
+    x = head.preprocess(x[..., head.kept_inputs])
     weight = sum(head.to_dense(channel) for channel in range(head.channels)) / head.channels
     bias = 0 if head.bias is None else head.bias
-    return head.postprocess(head.expansion(x) @ weight.T + bias + head.remainder(x))
+    columns, rows = head.attribute_interdependence, head.instance_interdependence
+    mixed = x if columns is None else x @ columns.matrix(x.mT)
+    positions = getattr(columns, "n_positions", 1)
+    features = head.expansion(mixed.unflatten(-1, (positions, -1))).flatten(-2)
+    features = features if rows is None else rows.matrix(x).mT @ features
+    y = (features.unflatten(-1, (positions, -1)) @ weight.T + bias).mT.flatten(-2)
+    return head.postprocess(y + head.remainder(x.flatten(0, -2)).view(y.shape))
 
 
 def dense_rpn(model, x):
+    x = x.flatten(1) if model.input_shape else x
     for layer in model.layers:
+        if isinstance(layer, rpn.Expansion):
+            x = layer(x)
+            continue
+        if layer.fusion == "concat":
+            x = torch.cat([dense_head(head, x) for head in layer.heads], -1)
+            continue
         weights = getattr(layer, "head_weights", [1])
         x = sum(
             weight * dense_head(head, x) for weight, head in zip(weights, layer.heads, strict=True)
         )
-    return x
+    return x[:, -1] if model.readout == "last" else x.mean(1) if model.readout else x
 
 
 class HandWired(tn.TensorNetwork):
@@ -201,6 +214,7 @@ def _subclasses(base, *abstract):
 
 TREE = ([4, 2, 1], [[2, 2, 3], [3, 3, 3], [3, 3, 4]])
 IMAGE = (2, 3, 4)
+EDGES = [[0, 1, 1, 3], [1, 2, 3, 0]]  # Of five nodes.
 MODELS = {
     "MPSLayer": Case(_layer(), (10,), network),
     "MPSLayer-ring": Case(_layer(boundary="pbc"), (10,), network),
@@ -251,6 +265,11 @@ MODELS = {
     "RPNLayer": Case(_fused_layer, (5,), dense_rpn),
     "mlp": Case(lambda: rpn.mlp([5, 6, 3], "gelu"), (5,), dense_rpn),
     "kan": Case(lambda: rpn.kan([5, 6, 3]), (5,), dense_rpn),
+    "cnn": Case(lambda: rpn.cnn(IMAGE, [3], [4], dropout=0), IMAGE, dense_rpn),
+    "gcn": Case(lambda: rpn.gcn([3, 4, 2], EDGES, dropout=0), (5, 3), dense_rpn),
+    "gat": Case(lambda: rpn.gat([3, 4, 2], EDGES, 2, dropout=0), (5, 3), dense_rpn),
+    "rnn": Case(lambda: rpn.rnn([3, 4, 2]), (5, 3), dense_rpn),
+    "transformer": Case(lambda: rpn.transformer([3, 4, 2], 2), (5, 3), dense_rpn),
     "MPSLayer-pruned": _pruned(_wide_layer, (18,), network, 0.35),
     "Tree-pruned": _pruned(_wide_tree, (16,), network, 0.2),
     "kan-pruned": _pruned(lambda: rpn.kan([6, 8, 3]), (6,), dense_rpn, 0.4),
@@ -264,7 +283,33 @@ COMPOSITIONS = {
         [rpn.TrigonometricExpansion(), rpn.TaylorExpansion()]
     ),
     rpn.LinearExpansion: lambda: rpn.LinearExpansion(2.0, torch.randn(5, 3)),
+    rpn.PatchExpansion: lambda: rpn.PatchExpansion((1, 5), step=2),
+    rpn.PoolingCompression: lambda: rpn.PoolingCompression((1, 5)),
 }
+INTERDEPENDENCES = {  # Of five points.
+    rpn.BilinearInterdependence: lambda: rpn.BilinearInterdependence(rpn.LPHMReconciliation()),
+    rpn.ConstantInterdependence: lambda: rpn.ConstantInterdependence(torch.randn(5, 5)),
+    rpn.GraphInterdependence: lambda: rpn.GraphInterdependence(EDGES, 2, accumulate=True),
+    rpn.GridInterdependence: lambda: rpn.GridInterdependence((1, 5), mode="aggregation"),
+    rpn.HybridInterdependence: lambda: rpn.HybridInterdependence(
+        [rpn.KernelInterdependence("cosine"), rpn.ChainInterdependence(2, normalize=True)]
+    ),
+    rpn.KernelInterdependence: lambda: rpn.KernelInterdependence("gaussian"),
+    rpn.PageRankInterdependence: lambda: rpn.PageRankInterdependence(EDGES, 0.9),
+    rpn.ParameterizedInterdependence: lambda: rpn.ParameterizedInterdependence(
+        rpn.LowRankReconciliation(), size=5
+    ),
+}
+
+
+def _mixing(kind):
+    """A head that mixes the positions of sequences, so that its samples stay apart."""
+    build = INTERDEPENDENCES.get(kind, kind)
+    return Case(
+        lambda: rpn.RPNHead(4, 3, instance_interdependence=build(), bias=True), (5, 4), dense_head
+    )
+
+
 EXPANSIONS = {
     kind.__name__: COMPOSITIONS.get(kind, kind)
     for kind in _subclasses(rpn.Expansion, rpn.PolynomialExpansion, rpn.WaveletExpansion)
@@ -274,5 +319,6 @@ CASES = {
     **MODELS,
     **{name: _head(expansion=kind) for name, kind in EXPANSIONS.items()},
     **{name: _head(_normalized_taylor, kind, bias=True) for name, kind in RECONCILIATIONS.items()},
+    **{kind.__name__: _mixing(kind) for kind in _subclasses(rpn.Interdependence)},
     "ConstantReconciliation": _head(reconciliation=rpn.ConstantReconciliation, bias=True),
 }

@@ -207,6 +207,7 @@ def test_defaults_train_even_after_inference_mode(case, device):
 def test_wrong_input_is_refused_with_its_cause(case):
     model = case.build()
     wrong = (case.shape[0] + 1, *case.shape[1:], *[3] * getattr(model, "takes_sequences", False))
+    wrong = (*case.shape, 7) if isinstance(model, tn.rpn.RPN | tn.rpn.RPNHead) else wrong
     with pytest.raises(tn.ShapeError, match=r"expected .* got \(2, "):
         model(torch.zeros(2, *wrong))
     with pytest.raises(TypeError, match="ndarray"):

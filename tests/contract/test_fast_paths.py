@@ -28,6 +28,7 @@ EXPECTED = {
     **dict.fromkeys(["LowRankLinear", "LowRankConv2d"], ()),
     "LowRankLinear-gauge": (BYTECODE,),
     "hand-wired": (CHAIN,),
+    **dict.fromkeys(["cnn", "gcn", "gat", "rnn", "transformer"], ()),
     "HiddenMarkov": (BYTECODE,),
     "taylor_network": (BYTECODE, LAYER_NORM),
 }

@@ -164,7 +164,8 @@ FORMULAS = [
 
 
 def test_every_expansion_has_a_formula():
-    assert {type(expansion).__name__ for expansion, _ in FORMULAS} == EXPANSIONS.keys()
+    elsewhere = {name for name in EXPANSIONS if name.endswith(("Compression", "PatchExpansion"))}
+    assert {type(it).__name__ for it, _ in FORMULAS} == EXPANSIONS.keys() - elsewhere
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,8 @@ def test_features_follow_their_formula(expansion, expected):
 @pytest.mark.parametrize("name", sorted(EXPANSIONS.keys() - {"HyperbolicExpansion"}))
 def test_the_edges_of_the_domain_are_finite(name):
     x = torch.tensor([[0.0, 1, -1, 1e3, -1e3], [0.75, -0.75, 0.5, 1e-9, 0]], requires_grad=True)
-    features = EXPANSIONS[name]()(x)
+    (expansion := EXPANSIONS[name]()).bind(5)
+    features = expansion(x)
     assert features.isfinite().all()
     assert torch.autograd.grad(features.sum(), x)[0].isfinite().all()
 

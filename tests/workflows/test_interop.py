@@ -1,6 +1,5 @@
 """Agreement with TensorKrowch and tinyBIG. These tests are skipped where those are not installed."""
 
-import importlib.util
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from tnlib import rpn
 
 F64 = {"dtype": torch.float64}
 pytestmark = pytest.mark.filterwarnings("ignore")
-needs_tinybig = pytest.mark.skipif(not importlib.util.find_spec("tinybig"), reason="needs tinyBIG")
 
 
 @pytest.fixture
@@ -235,7 +233,7 @@ def test_embeddings_and_decompositions_are_tensorkrowchs(tk):
             assert_near(a.abs(), b.abs())
 
 
-@needs_tinybig
+@peers.needs_tinybig
 @pytest.mark.parametrize(
     "sizes", [peers.QUICKSTART, [(30, 12, 3, 31), (12, 10, 2, 13)], [(64, 64, 4, 65)]]
 )
@@ -255,7 +253,7 @@ def test_outputs_and_gradients_are_tinybigs(sizes):
         assert_near(a.flatten(), b.flatten(), 1e-4)
 
 
-@needs_tinybig
+@peers.needs_tinybig
 def test_channels_biases_and_remainders_load_from_tinybig():
     peer = peers.tinybig()
     options = {"channel_num": 2, "remainder": peer.remainder.linear_remainder(enable_bias=True)}

@@ -71,7 +71,10 @@ def _add_data_and_output(parser: ArgumentParser) -> None:
 def _add_train(parser: ArgumentParser) -> None:
     _add_data_and_output(parser)
     add = parser.add_argument
-    add("--model", choices=["mps", "rpn"], default="mps", help="the family (default: mps)")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--model", choices=["mps", "rpn"], default="mps", help="the family (default: mps)")
+    text = "a tinyBIG file that gives the model, and its optimizer, loss, epochs and batch size"
+    choice("--config", metavar="FILE", help=text)
     text = "mps: for inputs in [0, 1] (default: poly)"
     add("--embedding", choices=list(commands.EMBEDDINGS), help=text)
     add("--dim", type=int, metavar="N", help="mps: the size of the embedding (default: 3)")

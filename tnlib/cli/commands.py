@@ -17,6 +17,7 @@ from tnlib.cli import checkup
 from tnlib.cli.inputs import Array, Splits, is_table, read_data, task_and_outputs
 from tnlib.cli.speed import fastest_device
 from tnlib.devices import usable
+from tnlib.interop.tinybig_config import recipe_of
 from tnlib.modules import n_parameters
 from tnlib.provenance import TaskName
 from tnlib.pruning.floors import SeenDataError
@@ -44,6 +45,10 @@ def _load(args: Namespace) -> Any:
     model = tn.load(args.file)
     if not isinstance(model, nn.Module) and not is_table(args.data):
         raise ValueError(f"{args.file} is a model of a table, and {args.data} is no CSV file")
+    if not isinstance(model, nn.Module) and isinstance(model, tn.MPSDensity):
+        raise ValueError(
+            f"{args.file} is a density, which has no commands; open it with tnlib.load"
+        )
     return model
 
 
@@ -86,27 +91,37 @@ def _finish(model: nn.Module, splits: Splits, args: Namespace) -> None:
         print(f"{args.output}: {size}, {kind or 'training '}{result.headline}")
 
 
+def _new_model(
+    args: Namespace, x: Array, y: Array
+) -> tuple[nn.Module, TaskName | None, dict[str, Any]]:
+    """Return the model, its task if that is settled, and the arguments of ``fit`` that come with it."""
+    if args.config:
+        return tn.interop.from_tinybig_config(args.config), args.task, recipe_of(args.config)
+    task, n_outputs = task_and_outputs(y, args.task)
+    if args.model == "rpn":
+        return tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank), task, {}
+    embedding = EMBEDDINGS[args.embedding or "poly"](3 if args.dim is None else args.dim)
+    return _mps(x, n_outputs, 10 if args.bond_dim is None else args.bond_dim, embedding), task, {}
+
+
 def train(args: Namespace) -> None:
     """Train a new model."""
     current_world().from_main(lambda: _check_output(args))
+    if args.config and (args.embedding, args.dim, args.bond_dim) != (None,) * 3:
+        raise ValueError("--config gives the model; leave --embedding, --dim and --bond-dim out")
     if is_table(args.data):
+        if args.config:
+            raise ValueError("--config takes a built-in data set, or an .npz file of x and y")
         return current_world().from_main(lambda: _tables().train(args))
     splits = read_data(args.data, args.root)
     if args.target is not None or args.ignore:
         raise ValueError("--target and --ignore are for CSV files")
     x, y = splits.train
-    task, n_outputs = task_and_outputs(y, args.task)
     torch.manual_seed(args.seed)
-    if args.model == "mps":
-        embedding = EMBEDDINGS[args.embedding or "poly"](3 if args.dim is None else args.dim)
-        model: nn.Module = _mps(
-            x, n_outputs, 10 if args.bond_dim is None else args.bond_dim, embedding
-        )
-    else:
-        model = tn.rpn.taylor_network([x.shape[1], 64, 64, n_outputs], r=args.rank)
+    model, task, options = _new_model(args, x, y)
     if splits.test:  # Fails now, and not after training.
-        infer_task(model, as_source(splits.test, model), None, task)
-    options = {
+        infer_task(model, as_source(splits.test, model), options.get("loss"), task)
+    options |= {
         name: it
         for name in ("epochs", "batch_size", "lr")
         if (it := getattr(args, name)) is not None

@@ -35,6 +35,7 @@ MULTIPLY_ADDS_PER_THREAD, CYCLES_PER_THREAD = 400_000, 60_000
 # site and sample, but launches log(sites) kernels. It wins while batch * bond**2 stays below these,
 # times the number of cores that it merges.
 TREE_LIMIT_ON_CPU, TREE_LIMIT = 4_000, 250_000
+SHORTEST_FOR_FUSED_ATTENTION = 32
 MOST_RING_STATES = 2**24
 EXPANSIONS_PER_THREAD = 15_000
 MOST_KEPT_ELEMENTS = 2**21  # Without compiled code, a plan measures up to this many at once.

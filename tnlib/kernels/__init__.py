@@ -1,7 +1,6 @@
 """The tensor functions that run operations. They know nothing of nodes, and trust their callers."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from torch import Tensor
 

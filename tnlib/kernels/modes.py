@@ -97,9 +97,9 @@ def as_in_eager_code() -> AbstractContextManager[None]:
     return torch._C._ForceDispatchKeyGuard(*_EAGER)
 
 
-def cacheable(array: np.ndarray, device: torch.device) -> Tensor:
+def cacheable(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Return an array as a tensor that is safe to keep, whatever mode it is first needed in."""
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        tensor = torch.from_numpy(array).to(device)
+        tensor = torch.from_numpy(array).to(device, dtype)
     CACHED[id(tensor)] = tensor
     return tensor

@@ -83,6 +83,8 @@ def probed(
 
 def sample_size(source: Source) -> tuple[int, int]:
     """Return how many samples to measure on, and how many of them in one call."""
+    if source.is_together:  # Every call runs on all rows.
+        return N_SAMPLES, N_SAMPLES // 16
     if not (length := n_tokens(source.sample(8)[0])):
         return N_SAMPLES, _BATCH_SIZE
     return min(N_SAMPLES, max(1, _N_TOKENS // length)), max(1, _TOKENS_PER_CALL // length)

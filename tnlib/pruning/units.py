@@ -22,7 +22,7 @@ from tnlib.modules import in_mode
 from tnlib.pruning.allocation import Dimension
 from tnlib.pruning.importance import root
 from tnlib.pruning.probing import Rows, Tap
-from tnlib.rpn import RPN, LinearRemainder, RPNHead, RPNLayer, narrowing
+from tnlib.rpn import RPN, Interdependence, LinearRemainder, RPNHead, RPNLayer, narrowing
 
 _MOST_FEATURES = (
     2048  # That are refitted. Those of the least important units are only averaged out.
@@ -34,6 +34,8 @@ def find_units(model: nn.Module) -> list["Units"]:
     """Return the inputs of each layer of heads that can lose some, with the heads that make them."""
     own = own_parameters(model)
     uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    for part in [it for it in uses if isinstance(it, Interdependence)]:
+        uses.update(part.modules())  # The head that holds its matrix keeps its sizes.
     in_layers = {head for it in uses if isinstance(it, RPNLayer) for head in it.heads}
     stages: dict[nn.Module, list[RPNHead]] = {}  # Layers, and heads that stand alone.
     stages |= {it: [it] for it in uses if isinstance(it, RPNHead) and it not in in_layers}
@@ -59,6 +61,7 @@ def _is_free(
 ) -> bool:
     """Return whether no ties, masks, hooks or subclasses could rely on a layer's sizes."""
     are_plain = all(type(head) is RPNHead and uses[head] == 1 for head in heads)
+    are_plain = are_plain and not any(head.has_interdependence for head in heads)
     are_own = all(id(it) in own and not it.is_complex() for it in stage.parameters())
     has_own_code = type(stage) not in (RPNHead, RPNLayer) or any(map(hook_names, stage.modules()))
     return are_plain and are_own and not (has_own_code or reparametrizations(stage))

@@ -18,6 +18,7 @@ from tnlib.rpn.expansions.basic import (
     ReciprocalExpansion,
     TrigonometricExpansion,
 )
+from tnlib.rpn.expansions.compressions import RandomProjectionCompression, StatisticCompression
 from tnlib.rpn.expansions.densities import (
     CauchyExpansion,
     Chi2Expansion,
@@ -56,8 +57,34 @@ from tnlib.rpn.expansions.wavelets import (
     ShannonWaveletExpansion,
     WaveletExpansion,
 )
+from tnlib.rpn.grids import GridInterdependence, PatchExpansion, PoolingCompression
 from tnlib.rpn.head import RPNHead
-from tnlib.rpn.networks import RPN, RPNLayer, kan, kernel_machine, mlp, taylor_network
+from tnlib.rpn.interdependence.base import (
+    ConstantInterdependence,
+    HybridInterdependence,
+    IdentityInterdependence,
+    Interdependence,
+)
+from tnlib.rpn.interdependence.chains import (
+    ChainInterdependence,
+    ExponentialChainInterdependence,
+    InverseChainInterdependence,
+)
+from tnlib.rpn.interdependence.graphs import GraphInterdependence, PageRankInterdependence
+from tnlib.rpn.interdependence.kernels import KernelInterdependence
+from tnlib.rpn.interdependence.learnt import BilinearInterdependence, ParameterizedInterdependence
+from tnlib.rpn.networks import RPN, RPNLayer
+from tnlib.rpn.presets import (
+    cnn,
+    gat,
+    gcn,
+    kan,
+    kernel_machine,
+    mlp,
+    rnn,
+    taylor_network,
+    transformer,
+)
 from tnlib.rpn.reconciliations import (
     ConstantReconciliation,
     DualLPHMReconciliation,
@@ -90,17 +117,21 @@ __all__ = [
     "BSplineExpansion",
     "BesselExpansion",
     "BetaWaveletExpansion",
+    "BilinearInterdependence",
     "CauchyExpansion",
+    "ChainInterdependence",
     "ChebyshevExpansion",
     "Chi2Expansion",
     "CombinatorialExpansion",
     "CombinatorialNormalExpansion",
+    "ConstantInterdependence",
     "ConstantReconciliation",
     "ConstantRemainder",
     "DoGWaveletExpansion",
     "DualLPHMReconciliation",
     "DuplicatedPaddingReconciliation",
     "Expansion",
+    "ExponentialChainInterdependence",
     "ExponentialExpansion",
     "ExtendedExpansion",
     "EyeReconciliation",
@@ -110,17 +141,24 @@ __all__ = [
     "GammaExpansion",
     "GaussianRBFExpansion",
     "GegenbauerExpansion",
+    "GraphInterdependence",
+    "GridInterdependence",
     "HMReconciliation",
     "HaarWaveletExpansion",
     "HermiteExpansion",
+    "HybridInterdependence",
     "HybridProbabilisticExpansion",
     "HyperbolicExpansion",
     "HypernetReconciliation",
     "IdentityExpansion",
+    "IdentityInterdependence",
     "IdentityReconciliation",
     "IdentityRemainder",
+    "Interdependence",
+    "InverseChainInterdependence",
     "InverseQuadraticRBFExpansion",
     "JacobiExpansion",
+    "KernelInterdependence",
     "LPHMReconciliation",
     "LaguerreExpansion",
     "LaplaceExpansion",
@@ -133,11 +171,16 @@ __all__ = [
     "MeyerWaveletExpansion",
     "NestedExpansion",
     "NormalExpansion",
+    "PageRankInterdependence",
+    "ParameterizedInterdependence",
+    "PatchExpansion",
     "PolynomialExpansion",
+    "PoolingCompression",
     "RPNHead",
     "RPNLayer",
     "RandomMatrixAdaptionReconciliation",
     "RandomMatrixHypernetReconciliation",
+    "RandomProjectionCompression",
     "ReciprocalExpansion",
     "Reconciliation",
     "Recurrence",
@@ -145,14 +188,20 @@ __all__ = [
     "ReverseBesselExpansion",
     "RickerWaveletExpansion",
     "ShannonWaveletExpansion",
+    "StatisticCompression",
     "Structure",
     "TaylorExpansion",
     "TensorTrainReconciliation",
     "TrigonometricExpansion",
     "WaveletExpansion",
     "ZeroRemainder",
+    "cnn",
+    "gat",
+    "gcn",
     "kan",
     "kernel_machine",
     "mlp",
+    "rnn",
     "taylor_network",
+    "transformer",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tnlib.arguments import arguments_of, saved
+from tnlib.arguments import arguments_of, saved, unless_none
 from tnlib.errors import ShapeError
 from tnlib.graph import Block, Edge, Factorized, Node, ParamNode, TensorNetwork, inputs
 from tnlib.graph.node import Device
@@ -15,6 +15,8 @@ from tnlib.models.pruned_inputs import TABLE
 from tnlib.modules import n_parameters
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.expansions.basic import IdentityExpansion
+from tnlib.rpn.grids import GridInterdependence
+from tnlib.rpn.interdependence.base import Interdependence
 from tnlib.rpn.parts import Part, Processing, Steps
 from tnlib.rpn.reconciliations import Factor, IdentityReconciliation, Reconciliation, initial_values
 from tnlib.rpn.remainders import Remainder, ZeroRemainder
@@ -23,6 +25,7 @@ from tnlib.sizes import positive, readable_bytes
 SIZES = "pruned_sizes"  # A key in the state dict of a pruned head.
 _MOST_CHANNELS = 1024
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
+_MIXING = ("attribute_interdependence", "instance_interdependence")
 _OPTIONS = ("remainder", "bias", "preprocess", "postprocess", "memory_budget")
 
 
@@ -39,10 +42,13 @@ class RPNHead(TensorNetwork):
         reconciliation: By default, a full weight.
         remainder: By default, zero.
         channels: The number of weights. Their outputs are averaged.
+        attribute_interdependence: Mixes the columns of ``x`` before the expansion.
+        instance_interdependence: Mixes the features along the axis before the last: the positions
+            of sequences ``(batch, position, m)``, or the rows of ``(batch, m)``. The channels share it.
         bias: Whether to add a learnt bias.
-        preprocess: Steps before everything else: a module, a list, or one of ``"layer_norm"``,
-            ``"batch_norm"``, ``"dropout"``, ``"relu"``, ``"gelu"``, ``"silu"``, ``"tanh"``,
-            ``"sigmoid"``, ``"softmax"`` and other activations.
+        preprocess: Steps before everything else: a module, a function, a list of steps, or one of
+            ``"layer_norm"``, ``"batch_norm"``, ``"dropout"``, ``"relu"``, ``"gelu"``, ``"silu"``,
+            ``"tanh"``, ``"sigmoid"``, ``"softmax"`` and other activations.
         postprocess: Steps after everything else.
         memory_budget: The most bytes for one tensor. A larger batch runs in parts, and what
             cannot be divided raises ``MemoryError`` before it allocates.
@@ -58,7 +64,11 @@ class RPNHead(TensorNetwork):
 
     # Pruning may lower the sizes, and the state then brings its own.
     saved_arguments = saved(
-        *_BUILT_FROM, *_OPTIONS, m=lambda it: it._built[0], n=lambda it: it._built[1]
+        *_BUILT_FROM,
+        *_OPTIONS,
+        unless_none(*_MIXING),
+        m=lambda it: it._built[0],
+        n=lambda it: it._built[1],
     )
     input_table: Tensor | None  # The positions of the inputs that are read, unless all are.
     suggested_batch_size = 64
@@ -74,6 +84,8 @@ class RPNHead(TensorNetwork):
         remainder: Remainder | None = None,
         channels: int = 1,
         *,
+        attribute_interdependence: Interdependence | None = None,
+        instance_interdependence: Interdependence | None = None,
         bias: bool = False,
         preprocess: Steps = None,
         postprocess: Steps = None,
@@ -90,26 +102,56 @@ class RPNHead(TensorNetwork):
         self.expansion = _claimed(expansion, Expansion, IdentityExpansion)
         self.reconciliation = _claimed(reconciliation, Reconciliation, IdentityReconciliation)
         self.remainder = _claimed(remainder, Remainder, ZeroRemainder)
+        self.attribute_interdependence = _bound(attribute_interdependence, m, None)
+        self.instance_interdependence = _bound(instance_interdependence, None, m)
+        # The parts of a sample that share the expansion and the weight.
+        self._n_positions = getattr(attribute_interdependence, "n_positions", 1)
+        if n % self._n_positions or getattr(instance_interdependence, "n_positions", 1) > 1:
+            raise ShapeError(
+                "a convolution is an attribute_interdependence, and n must be a multiple of its "
+                f"{self._n_positions} patches, got {n}"
+            )
 
         self._add_nodes(m, n, dtype or torch.get_default_dtype())
         self.pack()
-        self.bias = nn.Parameter(torch.zeros(n)) if bias else None
+        self.bias = nn.Parameter(torch.zeros(self._n_rows)) if bias else None
         self.register_buffer(TABLE, None)
         self.to(device=device, dtype=dtype)
 
     def _add_nodes(self, m: int, n: int, dtype: torch.dtype) -> None:
         """Create the weights, and the parts' own, for ``m`` inputs that are read."""
-        self._features, self._normalizes = _features_of(self.expansion, m)
-        factors = self.reconciliation.factors_for(n, self._features)
+        self._features, self._normalizes = _features_of(self.expansion, self._n_expanded)
+        factors = self.reconciliation.factors_for(self._n_rows, self._features)
         largest = max(*self._features.sizes, *[math.prod(it.shape) for it in factors.values()])
         self.check_budget(largest * dtype.itemsize)
-        self.expansion.bind(m)
+        self.expansion.bind(self._n_expanded)
         self.remainder.bind(m, n)
         self.preprocess.bind(m)
         self.postprocess.bind(n)
         self._channels = [self._add_weight(factors, channel) for channel in range(self.channels)]
         for i, size in enumerate(self._features.sizes):
             Node((1, size), ("batch", "feature"), f"factor_{i}", self, data=True)
+
+    @property
+    def _n_rows(self) -> int:
+        return self.n // self._n_positions
+
+    @property
+    def _n_expanded(self) -> int:
+        if self.attribute_interdependence is None:
+            return len(self._kept) or self.m
+        return self.attribute_interdependence.output_size(self.m) // self._n_positions
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether the outputs of a row depend on the other rows of its batch or sequence."""
+        reads_rows = getattr(self.attribute_interdependence, "reads_points", False)
+        return reads_rows or self.instance_interdependence is not None
+
+    @property
+    def has_interdependence(self) -> bool:
+        """Whether it mixes rows or columns. It then keeps all its inputs and outputs when pruned."""
+        return not self.attribute_interdependence is self.instance_interdependence is None
 
     @property
     def kept_inputs(self) -> list[int]:
@@ -123,7 +165,7 @@ class RPNHead(TensorNetwork):
         with self.rewiring(), torch.inference_mode(False), torch.device(like.device):
             vars(self).update(m=m, n=n, _kept=tuple(kept))
             self._add_nodes(len(kept) or m, n, like.dtype)
-            self.bias = None if self.bias is None else nn.Parameter(torch.zeros(n))
+            self.bias = None if self.bias is None else nn.Parameter(torch.zeros(self._n_rows))
             self.input_table = torch.tensor(kept) if kept else None
             (self.pack if packed else self.unpack)()
             self.to(like.dtype)
@@ -156,15 +198,15 @@ class RPNHead(TensorNetwork):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _BUILT_FROM and getattr(self, name, value) != value:
-            features = name == "expansion" and _features_of(value, len(self.kept_inputs))
+        if name in (*_BUILT_FROM, *_MIXING) and getattr(self, name, value) != value:
+            features = name == "expansion" and _features_of(value, self._n_expanded)
             if features != (self._features, self._normalizes):
                 raise AttributeError(
                     f"this head's weights are built for {name}={getattr(self, name)}, and do not "
                     f"fit {value}; build a new RPNHead"
                 )
             value = value.claimed()
-            value.bind(len(self.kept_inputs))
+            value.bind(self._n_expanded)
         super().__setattr__(name, value)
 
     def _over_budget(self, needed: str) -> str:
@@ -190,7 +232,7 @@ class RPNHead(TensorNetwork):
     @property
     def suggested_lr(self) -> float:
         """The peak rate for ``fit``. A pruned weight is trained already, and gets a gentler one."""
-        planned = self.reconciliation.factors_for(self.n, self._features)
+        planned = self.reconciliation.factors_for(self._n_rows, self._features)
         is_pruned = any(it.shape != planned[name].shape for name, it in self._channels[0].items())
         return self.reconciliation.suggested_lr * (0.15 if is_pruned else 1)
 
@@ -200,11 +242,11 @@ class RPNHead(TensorNetwork):
 
     def weight(self, channel: int = 0) -> Factorized:
         """Return one channel's ``(n, D)`` weight, without forming it."""
-        return self.reconciliation.weight(self._channels[channel], self.n, self._features)
+        return self.reconciliation.weight(self._channels[channel], self._n_rows, self._features)
 
     def to_dense(self, channel: int = 0) -> Tensor:
         """Form one channel's ``(n, D)`` weight."""
-        self.check_budget(self.n * self._features.size * self._like().element_size())
+        self.check_budget(self._n_rows * self._features.size * self._like().element_size())
         return self.weight(channel).to_dense().require_tensor()
 
     def prunable_bonds(self) -> list[Edge]:
@@ -236,6 +278,43 @@ class RPNHead(TensorNetwork):
         norms = [m for m in self.expansion.modules() if isinstance(m, nn.BatchNorm1d)]
         return not any(norm.training or not norm.track_running_stats for norm in norms)
 
+    def _weighted(self, x: Tensor) -> Tensor:
+        n_bytes = x.shape[0] * max(self._features.sizes) * x.element_size()
+        return self._within_budget(self._product, [x], n_bytes, self._keeps_samples_apart)
+
+    def _mean_weight(self) -> Node:
+        first, *others = [self.weight(channel).to_dense() for channel in range(self.channels)]
+        return sum(others, first) / self.channels if others else first
+
+    def _interdependent(self, points: Tensor) -> Tensor:
+        """Map ``(*batch, row, m)`` to ``(*batch, row, n)``, with the bias.
+
+        Mixing rows commutes with the weight, so it comes on whichever side of that is narrower.
+        """
+        columns, rows, bias = (
+            self.attribute_interdependence,
+            self.instance_interdependence,
+            self.bias,
+        )
+        expansion, shape = self.expansion, points.shape[:-1]
+        is_linear = type(expansion) is IdentityExpansion
+        is_linear = is_linear and not (expansion.preprocess.given or expansion.postprocess.given)
+        if is_linear and isinstance(columns, GridInterdependence) and self._n_positions > 1:
+            own, bias = (bias, None) if rows is None else (None, bias)
+            y = columns.grid.convolved(points.flatten(0, -2), self._replay("_mean_weight"), own)
+        else:
+            x = points if columns is None else columns(points.mT, points.mT).mT
+            if is_linear and rows is not None and x.shape[-1] < self.n:
+                x, rows = rows(x, points), None
+                shape = x.shape[:-1]
+            y = self._weighted(x.reshape(-1, x.shape[-1] // self._n_positions))
+            y = y.unflatten(0, (-1, self._n_positions)).mT if self._n_positions > 1 else y
+        y = y.reshape(*shape, self.n)
+        y = y if rows is None else rows(y, points)
+        if bias is None:
+            return y
+        return y + (bias.repeat_interleave(self._n_positions) if self._n_positions > 1 else bias)
+
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not isinstance(x, Tensor):
             raise TypeError(f"expected a torch.Tensor, got {type(x).__name__}")
@@ -245,9 +324,12 @@ class RPNHead(TensorNetwork):
         x = x if len(batch) == 1 else x.reshape(math.prod(batch), self.m)
         x = x.index_select(1, self.input_table) if self._kept else x  # type: ignore[arg-type]
         x = self.preprocess.applied(x)
-        n_bytes = x.shape[0] * max(self._features.sizes) * x.element_size()
-        y = self._within_budget(self._product, [x], n_bytes, self._keeps_samples_apart)
-        y = y if (bias := self.bias) is None else y + bias
+        if self.has_interdependence:
+            y = self._interdependent(x.view(*(batch or (1,)), self.m))
+            batch, y = batch and y.shape[:-1], y.flatten(0, -2)
+        else:
+            y = self._weighted(x)
+            y = y if (bias := self.bias) is None else y + bias
         y = y if isinstance(self.remainder, ZeroRemainder) else y + self.remainder(x)
         y = self.postprocess.applied(y).contiguous()
         return y if len(batch) == 1 else y.view(*batch, self.n)
@@ -259,6 +341,7 @@ class RPNHead(TensorNetwork):
         steps = {"preprocess": self.preprocess, "postprocess": self.postprocess}
         lines = [f"{sizes}, parameters={n_parameters(self):,}"]
         lines += [repr(part) for part in parts if not isinstance(part, ZeroRemainder)]
+        lines += [f"{name}={it}" for name in _MIXING if (it := getattr(self, name)) is not None]
         lines += [f"{name}={it}" for name, it in steps.items() if it.given]
         return "RPNHead(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
@@ -268,6 +351,15 @@ def _features_of(expansion: Expansion, m: int) -> tuple[Structure, bool]:
     raw = expansion.structure(m)
     normalizes = expansion.postprocess.given == ("layer_norm",) and max(map(len, raw.blocks)) > 1
     return raw if normalizes else expansion.finished_structure(m), normalizes
+
+
+def _bound(
+    given: Interdependence | None, size: int | None, n_features: int | None
+) -> Interdependence | None:
+    if given is not None:
+        given = _claimed(given, Interdependence, Interdependence)
+        given.bind(size, n_features)
+    return given
 
 
 def _claimed[AnyPart: Part](

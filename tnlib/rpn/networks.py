@@ -1,31 +1,24 @@
-"""Layers of several heads, networks of several layers, and familiar models written as such."""
+"""Layers of several heads, and networks of several layers."""
 
-import copy
+import math
 from collections.abc import Sequence
 from functools import reduce
-from itertools import pairwise
 from operator import add, mul
-from typing import Any, Literal, cast, get_args
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
 
+from tnlib.arguments import saved, unless_none
 from tnlib.errors import ShapeError
 from tnlib.graph.network import Explanation
-from tnlib.rpn.expansions import basic, local
-from tnlib.rpn.expansions.base import TaylorExpansion
+from tnlib.rpn.expansions.base import Expansion
+from tnlib.rpn.expansions.compressions import STATISTICS
 from tnlib.rpn.head import RPNHead
-from tnlib.rpn.parts import Steps
-from tnlib.rpn.reconciliations import DualLPHMReconciliation
-from tnlib.rpn.remainders import LinearRemainder
+from tnlib.rpn.parts import check_choice
 
-Fusion = Literal["mean", "sum", "product", "concat", "learned"]
-Kernel = Literal["linear", "gaussian", "inverse_quadratic"]
-_KERNELS = {
-    "linear": basic.IdentityExpansion,
-    "gaussian": local.GaussianRBFExpansion,
-    "inverse_quadratic": local.InverseQuadraticRBFExpansion,
-}
+Fusion = Literal["mean", "sum", "product", "concat", "learned", "max", "min", "median", "l1", "l2"]
+Readout = Literal["mean", "last"]
 
 
 def _check_list(name: str, given: object, *kinds: type) -> None:
@@ -39,15 +32,18 @@ class RPNLayer(nn.Module):
 
     Args:
         heads: The heads. Their weights stay as they are.
-        fusion: How their outputs are joined: ``"mean"``, ``"sum"``, ``"product"``, ``"concat"``, or
-            ``"learned"`` for a weighted sum that starts as the mean.
+        fusion: How their outputs are joined: ``"mean"``, ``"sum"``, ``"product"``, ``"max"``,
+            ``"min"``, ``"median"``, the ``"l1"`` or ``"l2"`` norm, ``"concat"``, ``"learned"`` for a
+            weighted sum that starts as the mean, or a list of fixed weights for such a sum.
     """
 
-    def __init__(self, heads: Sequence[RPNHead], fusion: Fusion = "mean") -> None:
+    def __init__(self, heads: Sequence[RPNHead], fusion: Fusion | Sequence[float] = "mean") -> None:
         super().__init__()
-        if fusion not in get_args(Fusion):
-            raise ValueError(f"fusion must be one of {get_args(Fusion)}, got {fusion!r}")
         _check_list("heads", heads, RPNHead)
+        if not isinstance(fusion, list | tuple):
+            check_choice("fusion", fusion, Fusion)
+        elif len(fusion := [*map(float, fusion)]) != len(heads):
+            raise ValueError(f"expected a weight for each of {len(heads)} heads, got {fusion}")
         self.heads, self.fusion = cast(Sequence[RPNHead], nn.ModuleList(heads)), fusion
         if len(set(heads)) < len(heads):
             raise ValueError("the same head occurs twice; build a new one for each place")
@@ -72,6 +68,10 @@ class RPNLayer(nn.Module):
         outputs = [head(x) for head in self.heads]
         if self.fusion == "learned":
             return (torch.stack(outputs, -1) * self.head_weights).sum(-1)
+        if not isinstance(self.fusion, str):
+            return reduce(add, map(mul, outputs, self.fusion))
+        if self.fusion not in ("mean", "sum", "product", "concat"):
+            return STATISTICS[self.fusion](torch.stack(outputs, -1))
         if len(outputs) == 1:
             return outputs[0]
         if self.fusion == "concat":
@@ -84,72 +84,66 @@ class RPNLayer(nn.Module):
 
 
 class RPN(nn.Module):
-    """Layers in turn, from ``(*batch, m)`` to ``(*batch, n)``. A head may stand for a layer."""
+    """Layers in turn, from ``(*batch, m)`` to ``(*batch, n)``.
 
-    def __init__(self, layers: Sequence[RPNLayer | RPNHead]) -> None:
+    Args:
+        layers: A head may stand for a layer. After the first, so may a compression or an expansion,
+            which has no weight.
+        input_shape: The shape of a sample, such as an image, that may be given in place of ``m``.
+        readout: For sequences ``(*batch, position, m)``, whether to return only the ``"mean"`` over
+            the positions, or the ``"last"`` one.
+    """
+
+    saved_arguments = saved("layers", unless_none("input_shape", "readout"))
+
+    def __init__(
+        self,
+        layers: Sequence[RPNLayer | RPNHead | Expansion],
+        *,
+        input_shape: Sequence[int] | None = None,
+        readout: Readout | None = None,
+    ) -> None:
         super().__init__()
-        _check_list("layers", layers, RPNLayer, RPNHead)
+        _check_list("layers", layers, RPNLayer, RPNHead, Expansion)
         given = [RPNLayer([it]) if isinstance(it, RPNHead) else it for it in layers]
-        for i, (a, b) in enumerate(pairwise(given)):
-            if a.n != b.m:
-                raise ShapeError(f"layer {i} has {a.n} outputs, but the next takes {b.m} inputs")
-        self.layers = nn.ModuleList(given)
+        if not isinstance(first := given[0], RPNLayer):
+            raise TypeError(
+                f"the first layer must have heads; give {first} to one as its expansion"
+            )
+        self.layers, size = nn.ModuleList(), first.m
+        for i, layer in enumerate(given):
+            if isinstance(layer, Expansion):
+                (layer := layer.claimed()).bind(size)
+            elif layer.m != size:
+                raise ShapeError(
+                    f"layer {i - 1} has {size} outputs, but the next takes {layer.m} inputs"
+                )
+            size = layer.output_dim(size) if isinstance(layer, Expansion) else layer.n
+            self.layers.append(layer)
+        self.input_shape = input_shape and tuple(input_shape)
+        if self.input_shape and math.prod(self.input_shape) != first.m:
+            raise ShapeError(f"input_shape must hold {first.m} values, got {input_shape}")
+        self.readout = readout and check_choice("readout", readout, Readout)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (
+            (shape := self.input_shape)
+            and isinstance(x, Tensor)
+            and x.shape[-len(shape) :] == shape
+        ):
+            x = x.flatten(-len(shape))
+        if self.readout and isinstance(x, Tensor) and (x.ndim < 3 or not x.shape[-2]):
+            raise ShapeError(f"expected sequences (batch, position, feature), got {tuple(x.shape)}")
         for layer in self.layers:
             x = layer(x)
-        return x
+        return x if not self.readout else x.mean(-2) if self.readout == "mean" else x[..., -1, :]
 
     def explain(self, batch_size: int = 64) -> str:
         """Describe the plan of each head."""
-        heads = [(name, m) for name, m in self.named_modules() if isinstance(m, RPNHead)]
+        heads = [
+            (f"layers.{i}.heads.{j}", head)
+            for i, layer in enumerate(self.layers)
+            for j, head in enumerate(getattr(layer, "heads", ()))
+        ]
         plans = [f"{name}\n{head.explain(batch_size=batch_size)}" for name, head in heads]
         return Explanation("\n\n".join(plans))
-
-
-def _sizes(dims: Sequence[int]) -> list[tuple[int, int]]:
-    if len(dims) < 2:
-        raise ValueError(f"dims must hold at least the numbers of inputs and outputs, got {dims}")
-    return list(pairwise(dims))
-
-
-def mlp(dims: Sequence[int], activation: Steps = "relu") -> RPN:
-    """Return a multilayer perceptron from ``(*batch, dims[0])`` to ``(*batch, dims[-1])``.
-
-    ``dims`` are its widths, as in the other presets. The last layer has no activation.
-    """
-    *hidden, last = _sizes(dims)
-    heads = [RPNHead(m, n, bias=True, postprocess=copy.deepcopy(activation)) for m, n in hidden]
-    return RPN([*heads, RPNHead(*last, bias=True)])
-
-
-def kan(dims: Sequence[int], grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3) -> RPN:
-    """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU."""
-    splines, base = local.BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
-    return RPN([RPNHead(m, n, splines, remainder=base) for m, n in _sizes(dims)])
-
-
-def kernel_machine(m: int, n: int, kernel: Kernel = "gaussian", **options: Any) -> RPN:
-    """Return a linear model on the features of a kernel, from ``(*batch, m)`` to ``(*batch, n)``.
-
-    Args:
-        m: The number of inputs.
-        n: The number of outputs.
-        kernel: ``"linear"``, ``"gaussian"`` or ``"inverse_quadratic"``.
-        options: Passed to that expansion.
-    """
-    if kernel not in _KERNELS:
-        raise ValueError(f"kernel must be one of {list(_KERNELS)}, got {kernel!r}")
-    return RPN([RPNHead(m, n, _KERNELS[kernel](**options), bias=True)])
-
-
-def taylor_network(dims: Sequence[int] = (784, 64, 64, 10), r: int = 5) -> RPN:
-    """Return layers of normalized order-2 Taylor features, with dual LPHM weights of rank ``r``.
-
-    Example:
-        >>> sum(parameter.numel() for parameter in taylor_network().parameters())
-        9330
-    """
-    expansion = TaylorExpansion(d=2, postprocess="layer_norm")
-    heads = [RPNHead(m, n, expansion, DualLPHMReconciliation(q=m, r=r)) for m, n in _sizes(dims)]
-    return RPN(heads)

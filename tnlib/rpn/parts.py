@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self, get_args
 
+import torch
 from torch import Tensor, nn
 
 from tnlib.arguments import arguments_of
 from tnlib.kernels.layer_norm import EPS
 
-Steps = str | nn.Module | Sequence[str | nn.Module] | None
+Step = str | nn.Module | Callable[[Tensor], Tensor]
+Steps = Step | Sequence[Step] | None
 
 
 class Part(nn.Module):
@@ -69,6 +71,34 @@ _NAMED: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+class _Plain(nn.Module):
+    """A user's function as a step."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+# These are saved by their names. Dropout's function would go on dropping in eval mode.
+_NAME_OF = {
+    getattr(package, name): name
+    for package in (torch, nn.functional)
+    for name in _NAMED.keys() - {"batch_norm", "layer_norm"}
+    if hasattr(package, name)
+}
+
+
+def _checked(step: object) -> Step:
+    if isinstance(step, type) or not (callable(step) or step in _NAMED):
+        raise ValueError(
+            f"a step must be a module, a function or one of {list(_NAMED)}, got {step!r}"
+        )
+    return next((name for function, name in _NAME_OF.items() if function is step), step)  # type: ignore[arg-type]
+
+
 class Processing(nn.Module):
     """Steps that keep the shape ``(batch, size)``. They are submodules, so they train and save."""
 
@@ -76,12 +106,15 @@ class Processing(nn.Module):
 
     def __init__(self, steps: Steps) -> None:
         super().__init__()
-        several = isinstance(steps, list | tuple)
-        self.given = tuple(steps) if several else () if steps is None else (steps,)  # type: ignore[arg-type]
+        listed: Any = (
+            steps if isinstance(steps, list | tuple) else () if steps is None else (steps,)
+        )
+        self.given = tuple(map(_checked, listed))
         for number, step in enumerate(self.given):
-            if not isinstance(step, nn.Module) and step not in _NAMED:
-                raise ValueError(f"a step must be a module or one of {list(_NAMED)}, got {step!r}")
-            self.add_module(str(number), _NAMED[step]() if isinstance(step, str) else step)
+            module = _NAMED[step]() if isinstance(step, str) else step
+            self.add_module(
+                str(number), module if isinstance(module, nn.Module) else _Plain(module)
+            )
 
     def bind(self, size: int) -> None:
         """Create the steps that need to know the size."""
@@ -89,10 +122,10 @@ class Processing(nn.Module):
             if step == "batch_norm":
                 self.add_module(str(number), nn.BatchNorm1d(size))
 
-    def arguments(self) -> list[str | nn.Module]:
+    def arguments(self) -> list[Step]:
         """Return the steps as they would be given now."""
         pairs = zip(self.given, self._modules.values(), strict=True)
-        return [step if isinstance(step, str) else module for step, module in pairs]
+        return [module if isinstance(step, nn.Module) else step for step, module in pairs]
 
     def applied(self, x: Tensor) -> Tensor:
         """Like calling it, but free if there are no steps."""
@@ -105,6 +138,12 @@ class Processing(nn.Module):
 
     def __repr__(self) -> str:
         return repr(self.arguments())
+
+
+def check_choice[Choice](name: str, given: Choice, literal: Any) -> Choice:
+    if given not in get_args(literal):
+        raise ValueError(f"{name} must be one of {get_args(literal)}, got {given!r}")
+    return given
 
 
 def check_positive(**numbers: float) -> None:

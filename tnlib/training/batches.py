@@ -2,12 +2,23 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+
+@dataclass(frozen=True)
+class Among:
+    """Some rows of an input whose rows the model mixes. It runs on all, and these outputs count."""
+
+    all: Tensor
+    rows: Tensor
+
+
 # A tuple has one tensor for each argument of the model. The others are one argument.
-Inputs = Tensor | list[Tensor] | dict[str, Tensor] | tuple[Tensor, ...]
+Inputs = Tensor | list[Tensor] | dict[str, Tensor] | tuple[Tensor, ...] | Among
 Batch = tuple[Inputs, Tensor | None]
 
 
@@ -16,6 +27,8 @@ class Keywords(dict[str, Tensor]):
 
 
 def called(model: Callable[..., object], x: Inputs) -> object:
+    if isinstance(x, Among):
+        return output_of(model(x.all)).index_select(0, x.rows)
     return (
         model(*x) if isinstance(x, tuple) else model(**x) if isinstance(x, Keywords) else model(x)
     )
@@ -37,7 +50,13 @@ def call(model: Callable[..., object], x: Inputs) -> Tensor:
     return output_of(called(model, x))
 
 
+def augmented(x: Inputs, augment: Callable[..., Any]) -> Inputs:
+    return Among(augment(x.all), x.rows) if isinstance(x, Among) else augment(x)
+
+
 def parts(x: Inputs) -> list[Tensor]:
+    if isinstance(x, Among):
+        return [x.all.index_select(0, x.rows)]
     return [x] if isinstance(x, Tensor) else list(x.values() if isinstance(x, dict) else x)
 
 
@@ -45,11 +64,13 @@ def like(x: Inputs, tensors: list[Tensor]) -> Inputs:
     """Invert ``parts``: return the tensors, held as ``x`` holds its own."""
     if isinstance(x, Tensor):
         return tensors[0]
+    if isinstance(x, Among):
+        return Among(x.all.index_copy(0, x.rows, tensors[0]), x.rows)
     return type(x)(zip(x, tensors, strict=True)) if isinstance(x, dict) else type(x)(tensors)
 
 
 def length(x: Inputs) -> int:
-    return len(parts(x)[0])
+    return len(x.rows if isinstance(x, Among) else parts(x)[0])
 
 
 def tensors_of(batch: Batch) -> list[Tensor]:
@@ -58,7 +79,10 @@ def tensors_of(batch: Batch) -> list[Tensor]:
 
 def _mapped(batch: Batch, function: Callable[[Tensor], Tensor]) -> Batch:
     x, y = batch
-    x = function(x) if isinstance(x, Tensor) else like(x, list(map(function, parts(x))))
+    if isinstance(x, Among):  # The function either selects rows or moves them.
+        x = Among(x.all.to((rows := function(x.rows)).device), rows)
+    else:
+        x = function(x) if isinstance(x, Tensor) else like(x, list(map(function, parts(x))))
     return x, None if y is None else function(y)
 
 

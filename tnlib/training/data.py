@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from tnlib.models.sequences import padded, unpadded
 from tnlib.modules import check_module
 from tnlib.sizes import positive
-from tnlib.training.batches import Batch, joined, length, moved, parts, row_shapes, select
+from tnlib.training.batches import Among, Batch, joined, length, moved, parts, row_shapes, select
 from tnlib.training.conversion import Converter, as_weights
+from tnlib.training.mixing import among_all, mixes_samples
 from tnlib.training.rng import Generator, generators_of, preserved
 
 Check = Callable[[Tensor | None], None]  # Raises if a batch's targets are wrong.
@@ -29,6 +30,7 @@ class Source:
 
     is_sharded: bool | None = None  # Whether each process has its own samples, once that is known.
     is_stream = False  # Whether its samples have no positions.
+    is_together = False  # Whether the model needs all rows to answer for any.
     has_persistent_workers = False
     generators: Sequence[Generator] = ()  # Its own random generators.
     weights: Tensor | None = None  # What each sample counts for.
@@ -67,11 +69,11 @@ class Source:
         """Return the weights of what ``batches`` yields."""
         if self.weights is None:
             return repeat(None)
-        return self.weights[self._order(seed)].split(_batch_sizes(self.n_samples, batch_size))
+        return self._in_batches(self.weights[self._order(seed)], batch_size)
 
     def batch_size_for(self, requested: int | None) -> int | None:
         """Return the batch size that applies: a loader's own, or else the requested one."""
-        return requested
+        return requested or (self.n_samples if self.is_together else None)
 
     def n_batches(self, batch_size: int) -> int:
         return len(_batch_sizes(self.n_samples, batch_size))
@@ -83,7 +85,10 @@ class Source:
         return torch.randperm(self.n_samples, generator=generator, device="cpu")
 
     def _read(self, batch_size: int, seed: int | None) -> Iterator[Batch]:
-        return map(self.fetch, self._order(seed).split(_batch_sizes(self.n_samples, batch_size)))
+        return map(self.fetch, self._in_batches(self._order(seed), batch_size))
+
+    def _in_batches(self, order: Tensor, batch_size: int) -> Sequence[Tensor]:
+        return order.split(_batch_sizes(self.n_samples, batch_size))
 
     def batches(
         self, batch_size: int, seed: int | None = None, check: Check | None = None
@@ -130,6 +135,7 @@ class Tensors(Source):
         device, n_bytes = convert.device, sum(part.nbytes for part in parts(batch[0]))
         fits = device.type != "cuda" or 3 * n_bytes < torch.cuda.mem_get_info(device)[0]
         self.all = moved(batch, device) if fits else batch
+        self.is_together = isinstance(batch[0], Among)
 
     def _order(self, seed: int | None) -> Tensor:
         return super()._order(seed).to(parts(self.all[0])[0].device)
@@ -146,6 +152,9 @@ class Tensors(Source):
         if check is not None:
             check(self.all[1])  # All at once, so that a step pays nothing.
         return super().batches(batch_size, seed)
+
+    def _in_batches(self, order: Tensor, batch_size: int) -> Sequence[Tensor]:
+        return [order] if self.is_together else super()._in_batches(order, batch_size)
 
     def peek(self) -> Iterator[Batch]:
         yield self.all
@@ -258,14 +267,22 @@ DataLike = (
 def as_source(
     data: object, model: nn.Module, batch_size: int | None = None, *, makes_labels: bool = True
 ) -> Source:
-    """Wrap data for a model. Only a stream needs its ``batch_size`` now.
+    """Wrap data for a model.
 
+    A stream needs its ``batch_size`` now. Without one, a model that mixes rows always gets them all.
     With ``makes_labels``, a causal language model's tokens are its labels, unless there are others.
     """
     check_module(model)
     if isinstance(data, Source):
         return data
-    return _wrapped(data, Converter(model, makes_labels), batch_size)
+    source = _wrapped(data, Converter(model, makes_labels), batch_size)
+    may_join = batch_size is None and not isinstance(source, Loader)
+    is_mixed = may_join and mixes_samples(model, lambda count: source.sample(count)[0])
+    return _together(source) if is_mixed else source
+
+
+def _together(source: Source) -> Source:
+    return Tensors(source.convert, among_all(joined(list(source.peek()))))
 
 
 def inputs_of(data: object, model: nn.Module, batch_size: int | None = None) -> Source:
@@ -311,4 +328,6 @@ def hold_out(
         return source.split(validation)
     if validation is None or isinstance(validation, Source):
         return source, validation
-    return source, _wrapped(validation, source.convert, batch_size)
+    held_out = _wrapped(validation, source.convert, batch_size)
+    is_mixed = source.is_together and not isinstance(held_out, Loader)
+    return source, _together(held_out) if is_mixed else held_out

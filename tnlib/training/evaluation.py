@@ -16,7 +16,6 @@ from tnlib.devices import DeviceLike, usable
 from tnlib.errors import TrainingError
 from tnlib.models.embedded import EmbeddedNetwork
 from tnlib.modules import device_of, has_finite_weights, in_mode
-from tnlib.sizes import positive
 from tnlib.training.batches import Batch, Inputs, call, joined, length, moved, parts, row_shapes
 from tnlib.training.data import DataLike, Source, as_source, inputs_of
 from tnlib.training.distributed import ALONE, Share, World, shares
@@ -231,7 +230,7 @@ def evaluate(
     loss: Loss | None = None,
     metrics: Metrics | None = None,
     sample_weight: ArrayLike | None = None,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int | None = None,
     device: DeviceLike = None,
 ) -> Evaluation:
     """Return a model's loss and accuracy, measured in eval mode. The model stays as it is.
@@ -244,21 +243,22 @@ def evaluate(
             in shape or are very many, in parts that count by their labels' weights.
         metrics: As for ``fit``.
         sample_weight: As for ``fit``.
-        batch_size: Samples per call. A ``DataLoader`` has its own.
+        batch_size: Samples per call. By default 1,024, or all if the model mixes rows. A
+            ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
     """
     model = _on_device(model, device)
-    source = as_source(data, model, positive("batch_size", batch_size)).weighted(sample_weight)
+    source = as_source(data, model, batch_size).weighted(sample_weight)
     settled = infer_task(model, source, loss, task)
     check_metrics(metrics, settled, source.n_samples)
-    result = measure(model, source, settled, ALONE, batch_size, metrics)
+    result = measure(model, source, settled, ALONE, batch_size or BATCH_SIZE, metrics)
     if math.isnan(result.loss):
         raise TrainingError(f"the loss is NaN. {likely_cause(model, source.sample(BATCH_SIZE)[0])}")
     return result
 
 
 def predict(
-    model: nn.Module, x: DataLike, *, batch_size: int = BATCH_SIZE, device: DeviceLike = None
+    model: nn.Module, x: DataLike, *, batch_size: int | None = None, device: DeviceLike = None
 ) -> Tensor:
     """Return a model's outputs on the CPU, computed in eval mode and in batches.
 
@@ -272,9 +272,11 @@ def predict(
         device: As for ``evaluate``.
     """
     model = _on_device(model, device)
-    source = inputs_of(x, model, positive("batch_size", batch_size))
+    source = inputs_of(x, model, batch_size)
     with torch.no_grad(), in_mode(model, False):
-        outputs = [call(model, inputs).cpu() for inputs, _ in source.batches(batch_size)]
+        outputs = [
+            call(model, inputs).cpu() for inputs, _ in source.batches(batch_size or BATCH_SIZE)
+        ]
     if len({it.shape[1:] for it in outputs}) > 1:
         raise ValueError("the outputs differ in shape from batch to batch; pad the batches alike")
     if (joint := torch.cat(outputs)).isnan().any():

@@ -23,6 +23,8 @@ class TrainingHints(Protocol):
         adapt_to: Gets some of its training inputs before the first step. In a ``Sequential``, only
             layers without weights or statistics may come before it.
         n_samples_to_adapt: How many samples that is, at most.
+        mixes_rows: Whether it mixes its input along the axis before the last. If those are the
+            samples, every call gets all of them, unless a batch size is given.
         embedding: What the first layer applies to its input, which must lie in its ``domain``, and
             may have NaN if it is a fitted one.
     """
@@ -33,6 +35,7 @@ class TrainingHints(Protocol):
     suggested_loss: Callable[..., Tensor] | None = None
     adapt_to: Callable[..., object] | None = None
     n_samples_to_adapt: int = 256
+    mixes_rows: bool = False
     embedding: object = None
 
 

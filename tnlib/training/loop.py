@@ -16,7 +16,7 @@ from tnlib.checkpoint.attachments import in_own_names
 from tnlib.checkpoint.files import PathLike
 from tnlib.modules import device_of, in_mode, in_training
 from tnlib.training import resuming, rng
-from tnlib.training.batches import Inputs
+from tnlib.training.batches import Inputs, augmented
 from tnlib.training.data import Source, Tensors
 from tnlib.training.distributed import shares
 from tnlib.training.evaluation import (
@@ -126,7 +126,7 @@ class Trainer:
                     sketcher.add(share.x)
                 rate = float(stepper.optimizer.param_groups[0]["lr"])
                 if self.augment is not None:
-                    share = share._replace(x=self.augment(share.x))
+                    share = share._replace(x=augmented(share.x, self.augment))
                 share = taught(share, task)
                 tally.add(*stepper(share), share, share.count)
                 self.schedule.after_step()

@@ -12,7 +12,7 @@ from torch import nn
 from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
-from tnlib.sizes import positive
+from tnlib.sizes import positive, single
 from tnlib.training import optimization, packing, resuming
 from tnlib.training.batches import Inputs, call
 from tnlib.training.data import DataLike, as_source, hold_out
@@ -27,13 +27,14 @@ from tnlib.training.step import Stepper
 from tnlib.training.tasks import Loss, TaskName, infer_task
 
 _HELD_OUT = 0.1
+_EPOCHS, _EPOCHS_OF_ONE_STEP = 10, 200
 
 
 def fit(
     model: nn.Module,
     data: DataLike,
     *,
-    epochs: int = 10,
+    epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     task: TaskName | None = None,
@@ -67,8 +68,9 @@ def fit(
         data: ``(x, y)`` as tensors or arrays, a ``Dataset`` or a ``DataLoader``. ``x`` may be a
             list or dict of inputs. They are converted to the model's dtype, and uint8 pixels are
             divided by 255, unless the model takes category codes.
-        epochs: Passes over the data.
-        batch_size: Samples per step, over all processes. By default 128, or fewer on small data.
+        epochs: Passes over the data. By default 10, or 200 if each is one step on rows that are mixed.
+        batch_size: Samples per step, over all processes. By default 128, or fewer on small data. A
+            model that mixes rows gets all at once, and those with the label -100 only as company.
         lr: The peak learning rate.
         task: ``"classification"`` or ``"regression"``. By default, what the model was last trained
             for, or else what the targets show. It stays with the model.
@@ -108,7 +110,7 @@ def fit(
         TrainingError: If outputs or gradients are not finite, or all zero. No such gradient
             reaches the weights.
     """
-    positive("epochs", epochs)
+    single(epochs=epochs)
     goal = Goal.of(minimize, maximize, metrics if isinstance(metrics, Mapping) else ())
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError("callbacks must be a list of functions of (model, history)")
@@ -130,6 +132,7 @@ def fit(
     whole = weighted_alike(whole, sample_weight, world)
     if teacher is not None and whole.weights is not None:
         raise ValueError("give a teacher or sample_weight, not both")
+    epochs = epochs or (_EPOCHS_OF_ONE_STEP if whole.is_together else _EPOCHS)
     batch_size = whole.batch_size_for(batch_size)
     source, held_out = hold_out(whole, validation, batch_size)
     trial = runnable(model, lambda count: source.sample(count)[0])

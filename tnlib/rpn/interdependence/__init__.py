@@ -1,0 +1,1 @@
+"""Interdependence: matrices that mix the rows of a batch, or the columns of a sample."""
