@@ -1,5 +1,7 @@
 """The presets with interdependence: beside the same models in plain torch, at scale, and on real data."""
 
+import itertools
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from torch.nn import functional
 import tnlib as tn
 from tests.benchmarks.timing import extra_memory, medians, ms, print_parts, training_step
 from tnlib import rpn
+
+SPLITS = ("train", "validation", "test")
 
 
 class Plain(nn.Module):
@@ -109,17 +113,17 @@ def memory(_):
 def accuracy(root):
     cora = np.load(root / "cora.npz")
     x, y = torch.tensor(cora["x"]).float(), torch.tensor(cora["y"]).long()
-    train, validation, test = [
-        (x, y.where(torch.isin(torch.arange(len(y)), torch.tensor(cora[it])), -100))
-        for it in ("train", "validation", "test")
-    ]
-    for preset in (rpn.gcn, rpn.gat):
-        found = []
+    masks = [torch.isin(torch.arange(len(y)), torch.tensor(cora[it])) for it in SPLITS]
+    usual = {"optimizer": partial(torch.optim.Adam, lr=0.01, weight_decay=5e-4)}
+    for preset, (name, features, options) in itertools.product(
+        (rpn.gcn, rpn.gat), [("defaults", x, {}), ("its usual recipe", x / x.sum(1, True), usual)]
+    ):
+        (train, validation, test), found = [(features, y.where(it, -100)) for it in masks], []
         for _ in range(5):
             model = preset([1433, 16, 7], cora["edges"])
-            tn.fit(model, train, validation=validation, progress=False)
+            tn.fit(model, train, validation=validation, progress=False, **options)
             found.append(tn.evaluate(model, test).accuracy)
-        yield f"`{preset.__name__}` on Cora, the mean of five runs", f"{np.mean(found):.1%}"
+        yield f"`{preset.__name__}` on Cora, {name}", f"{np.mean(found):.1%}"
     mnist, model = tn.datasets.load("mnist", root), rpn.cnn((1, 28, 28))
     tn.fit(model, mnist.train, epochs=3, progress=False)
     yield "`cnn` on MNIST, three epochs", f"{tn.evaluate(model, mnist.test).accuracy:.2%}"

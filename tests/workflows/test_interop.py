@@ -1,6 +1,5 @@
 """Agreement with TensorKrowch and tinyBIG. These tests are skipped where those are not installed."""
 
-
 import pytest
 import torch
 

@@ -1,5 +1,6 @@
 """Reads the state dicts of tinyBIG's models."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import torch

@@ -58,8 +58,8 @@ def _entropy(counts: Tensor) -> Tensor:
 
 def _by_label(
     sites: Sequence[_Site], alphabets: Sequence[Alphabet], shares: Tensor
-) -> Tensor | None:
-    """If a site acts as a label, return which chains each sample may take, so that none mixes labels.
+) -> tuple[Tensor, Tensor] | None:
+    """If a site acts as a label, return which chains each sample may take, and each chain's label.
 
     Likelihood alone cares little for one site among hundreds, but a sample given that site does.
     """
@@ -75,13 +75,16 @@ def _by_label(
     if label is None:
         return None
     owners = label.sum(0).argsort(descending=True)[torch.arange(shares.shape[1]) % label.shape[1]]
-    return label[:, owners] + (1 - label.sum(1, keepdim=True))
+    return label[:, owners] + (1 - label.sum(1, keepdim=True)), owners
 
 
 def mixture_cores(
     x: Tensor, alphabets: Sequence[Alphabet], n_chains: int, n_groups: int
-) -> list[Tensor]:
-    """Return closed cores with bonds of ``n_chains * n_groups``, for samples that may hold NaN."""
+) -> tuple[list[Tensor], Tensor | None]:
+    """Return closed cores with bonds of ``n_chains * n_groups``, for samples that may hold NaN.
+
+    If a site acts as a label, it also returns the label that each direction of a bond serves.
+    """
     with cpu_by_default():
         amplitudes = [it.amplitudes().float() for it in alphabets]
         x = x[: max(1, _MOST_COUNTS // (n_groups * sum(map(len, amplitudes))))]
@@ -97,8 +100,10 @@ def mixture_cores(
         sizes = torch.tensor(list(map(len, amplitudes))).repeat_interleave(n_groups)
         problem = torch.cat(events, 1), torch.cat(priors), torch.repeat_interleave(sizes)
         shares, chances = _fitted(*problem, torch.ones(len(x), n_chains))
-        if (allowed := _by_label(sites, alphabets, shares)) is not None:
-            shares, chances = _fitted(*problem, allowed)
+        owners = None
+        if (labelled := _by_label(sites, alphabets, shares)) is not None:
+            shares, chances = _fitted(*problem, labelled[0])
+            owners = labelled[1].repeat_interleave(n_groups)
         cores, bond = [], n_chains * n_groups
         for roots, site, states in zip(
             chances.sqrt().split(list(map(len, priors)), 1), sites, amplitudes, strict=True
@@ -111,4 +116,4 @@ def mixture_cores(
         weights = (shares.sum(0) + _PRIOR) / len(x)
         cores[0] = torch.tensordot(weights.sqrt(), cores[0][::n_groups], 1).unsqueeze(0)
         cores[-1] = cores[-1].sum(2, keepdim=True)
-        return cores
+        return cores, owners

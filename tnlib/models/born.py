@@ -31,6 +31,9 @@ from tnlib.sizes import Sizes, positive, span
 
 _NOISE = 1e-2
 _MOST_ENTRIES = 10**9
+# One label among so many sites is worth too few nats for training to keep. So the entries between
+# labels get a size that fit leaves alone. Zeros would let the products leave their range.
+_FEWEST_SITES_TO_FORGET, _CLOSED = 100, 2.0**-22
 _GROUPS, _ROWS_TO_CHOOSE = (1, 2, 4), 512  # How much of the value before a start may remember.
 
 
@@ -66,6 +69,14 @@ def _interval(embedding: Any) -> Interval:
     )
 
 
+def _keep_apart(core: Tensor, owners: Tensor) -> None:
+    """Close the ways between directions that serve different labels."""
+    left, right = [owners[torch.arange(size).to(owners) % len(owners)] for size in core.shape[::2]]
+    if min(len(left), len(right)) > 1:
+        is_between = (left[:, None] != right).unsqueeze(1)
+        core.copy_(core.where(~is_between, core.real.sign().to(core) * _CLOSED))
+
+
 class BornMachine(MPS):
     """``p(x) = |ψ(x)|² / Z`` over ``n_features`` values: whole numbers, or real ones in [0, 1].
 
@@ -96,6 +107,7 @@ class BornMachine(MPS):
         embedding=lambda it: ... if it.embedding is None else it.embedding,
     )
     _centers_start = True
+    frozen_size = _CLOSED
     n_samples_to_adapt = 16_384
     suggested_batch_size = 512  # The norm costs the same at any batch size.
 
@@ -149,12 +161,17 @@ class BornMachine(MPS):
         starts = [mixture_cores(rest, self._alphabets, bond // it, it) for it in counts]
 
         @torch.no_grad()
-        def start_from(cores: list[Tensor]) -> float:
+        def start_from(start: tuple[list[Tensor], Tensor | None]) -> float:
+            cores, owners = start
             for node, core in zip(self._mats_env, cores, strict=True):
                 values = node.require_tensor().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
+                if owners is not None and self.n_features >= _FEWEST_SITES_TO_FORGET:
+                    _keep_apart(values, owners.to(values.device))
             return float(self.log_prob(held).mean())
 
+        labelled = [it for it in starts if it[1] is not None]
+        starts = labelled if labelled and self.n_features >= _FEWEST_SITES_TO_FORGET else starts
         start_from(max(starts, key=start_from))
         self._started(None, is_default=False)
 

@@ -24,6 +24,8 @@ from tnlib.sizes import positive, readable_bytes
 
 SIZES = "pruned_sizes"  # A key in the state dict of a pruned head.
 _MOST_CHANNELS = 1024
+_DECAY = 0.2
+_LR_ON_GRAPHS, _DECAY_ON_GRAPHS = 2e-2, 2.0  # A graph gets few steps, and has few labels.
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
 _MIXING = ("attribute_interdependence", "instance_interdependence")
 _OPTIONS = ("remainder", "bias", "preprocess", "postprocess", "memory_budget")
@@ -72,7 +74,6 @@ class RPNHead(TensorNetwork):
     )
     input_table: Tensor | None  # The positions of the inputs that are read, unless all are.
     suggested_batch_size = 64
-    suggested_weight_decay = 0.2
     config = arguments_of
 
     def __init__(
@@ -104,6 +105,8 @@ class RPNHead(TensorNetwork):
         self.remainder = _claimed(remainder, Remainder, ZeroRemainder)
         self.attribute_interdependence = _bound(attribute_interdependence, m, None)
         self.instance_interdependence = _bound(instance_interdependence, None, m)
+        self._is_on_graph = hasattr(instance_interdependence, "edges")
+        self.suggested_weight_decay = _DECAY_ON_GRAPHS if self._is_on_graph else _DECAY
         # The parts of a sample that share the expansion and the weight.
         self._n_positions = getattr(attribute_interdependence, "n_positions", 1)
         if n % self._n_positions or getattr(instance_interdependence, "n_positions", 1) > 1:
@@ -234,7 +237,8 @@ class RPNHead(TensorNetwork):
         """The peak rate for ``fit``. A pruned weight is trained already, and gets a gentler one."""
         planned = self.reconciliation.factors_for(self._n_rows, self._features)
         is_pruned = any(it.shape != planned[name].shape for name, it in self._channels[0].items())
-        return self.reconciliation.suggested_lr * (0.15 if is_pruned else 1)
+        rate = max(self.reconciliation.suggested_lr, _LR_ON_GRAPHS * self._is_on_graph)
+        return rate * (0.15 if is_pruned else 1)
 
     def factor_nodes(self, channel: int = 0) -> dict[str, Node]:
         """Return the nodes of one channel's weight, under the reconciliation's names for them."""

@@ -23,6 +23,7 @@ class TrainingHints(Protocol):
         adapt_to: Gets some of its training inputs before the first step. In a ``Sequential``, only
             layers without weights or statistics may come before it.
         n_samples_to_adapt: How many samples that is, at most.
+        frozen_size: Entries of its own parameters with exactly this absolute value get no gradient.
         mixes_rows: Whether it mixes its input along the axis before the last. If those are the
             samples, every call gets all of them, unless a batch size is given.
         embedding: What the first layer applies to its input, which must lie in its ``domain``, and
@@ -35,6 +36,7 @@ class TrainingHints(Protocol):
     suggested_loss: Callable[..., Tensor] | None = None
     adapt_to: Callable[..., object] | None = None
     n_samples_to_adapt: int = 256
+    frozen_size: float | None = None
     mixes_rows: bool = False
     embedding: object = None
 
@@ -52,6 +54,17 @@ class _Reader:
 def hints_of(module: nn.Module) -> TrainingHints:
     """Return the hints of a module itself, with the defaults for those that it lacks."""
     return cast(TrainingHints, _Reader(module))
+
+
+def frozen_entries(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Return each parameter that has entries of its module's ``frozen_size``, and which those are."""
+    found = [
+        (parameter, parameter.detach().abs() == size)
+        for module in model.modules()
+        if (size := hints_of(module).frozen_size) is not None
+        for parameter in module.parameters(recurse=False)
+    ]
+    return [(parameter, mask) for parameter, mask in found if mask.any()]
 
 
 def adapt(model: nn.Module, sample: Callable[[int], Any]) -> None:

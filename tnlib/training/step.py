@@ -16,6 +16,7 @@ from tnlib.training.cuda_graph import Captured
 from tnlib.training.distillation import TEACHER_SHARE, Teacher
 from tnlib.training.distributed import Share, World, shared_statistics, whole_batch
 from tnlib.training.evaluation import likely_cause
+from tnlib.training.hints import frozen_entries
 from tnlib.training.tasks import Task
 
 _CHECK_EVERY = 100  # Steps on an accelerator, where each look at a value stalls the device.
@@ -37,6 +38,7 @@ class Stepper:
         self.teacher = teacher  # One that is learnt from beside the targets.
         self.model, self.task, self.optimizer, self.max_norm = model, task, optimizer, max_norm
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.frozen = frozen_entries(model)
         self.world, self.forward, self.n_steps = world, model, 0
         if world.size > 1:  # It averages gradients, and starts from the first process's weights.
             self.forward = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
@@ -73,6 +75,9 @@ class Stepper:
             term = (1 - TEACHER_SHARE) * term + TEACHER_SHARE * lesson
         torch.clear_autocast_cache()
         term.backward()
+        for parameter, is_frozen in self.frozen:
+            if parameter.grad is not None:
+                parameter.grad.masked_fill_(is_frozen, 0)
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         sizes = list(map(for_norms, grads))
         norm = nn.utils.get_total_norm(sizes) if len(sizes) != 1 else vector_norm(sizes[0])
