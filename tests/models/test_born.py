@@ -113,3 +113,15 @@ def test_a_sample_has_the_label_that_was_asked_for(digits):
     asked[:, 0] = torch.arange(200) % 10
     nearest = torch.cdist(machine.inpaint(asked)[:, 1:], images).argmin(1)
     assert (labels[nearest] == asked[:, 0]).float().mean() > 0.85
+
+
+def test_a_long_chain_keeps_its_label_through_training_and_a_file(tmp_path):
+    patterns, y = torch.rand(5, 120) < 0.5, torch.arange(500) % 5
+    x = torch.cat([y[:, None], patterns[y] ^ (torch.rand(500, 120) < 0.1)], 1).float()
+    machine = tn.models.BornMachine(121, [5, *[2] * 120], 6)
+    tn.fit(machine, x, epochs=1, progress=False)
+    tn.save(machine, tmp_path / "machine")
+    tn.fit(machine := tn.load(tmp_path / "machine"), x, epochs=2, lr=0.01, progress=False)
+    assert (machine.tensors[60][0, :, 1:5].abs() == machine.frozen_size).all()
+    drawn = machine.inpaint(x[:100], torch.arange(121) == 0)[:, 1:]
+    assert torch.equal(torch.cdist(drawn, patterns.float()).argmin(1), y[:100])

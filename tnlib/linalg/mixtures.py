@@ -5,6 +5,7 @@ chains give unlike samples, the squared amplitudes are the mixture's probabiliti
 """
 
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -83,7 +84,8 @@ def mixture_cores(
 ) -> tuple[list[Tensor], Tensor | None]:
     """Return closed cores with bonds of ``n_chains * n_groups``, for samples that may hold NaN.
 
-    If a site acts as a label, it also returns the label that each direction of a bond serves.
+    If a site acts as a label, and has over twice the usual number of values, it also returns the
+    label that each direction of a bond serves.
     """
     with cpu_by_default():
         amplitudes = [it.amplitudes().float() for it in alphabets]
@@ -103,7 +105,9 @@ def mixture_cores(
         owners = None
         if (labelled := _by_label(sites, alphabets, shares)) is not None:
             shares, chances = _fitted(*problem, labelled[0])
-            owners = labelled[1].repeat_interleave(n_groups)
+            usual = median(int(it.bins.any(0).sum()) for it in sites)
+            if labelled[1].max() >= 2 * usual:  # Or it may be just one pixel among others.
+                owners = labelled[1].repeat_interleave(n_groups)
         cores, bond = [], n_chains * n_groups
         for roots, site, states in zip(
             chances.sqrt().split(list(map(len, priors)), 1), sites, amplitudes, strict=True

@@ -72,9 +72,8 @@ def _interval(embedding: Any) -> Interval:
 def _keep_apart(core: Tensor, owners: Tensor) -> None:
     """Close the ways between directions that serve different labels."""
     left, right = [owners[torch.arange(size).to(owners) % len(owners)] for size in core.shape[::2]]
-    if min(len(left), len(right)) > 1:
-        is_between = (left[:, None] != right).unsqueeze(1)
-        core.copy_(core.where(~is_between, core.real.sign().to(core) * _CLOSED))
+    is_within = (left[:, None] == right).unsqueeze(1)
+    core.copy_(core.where(is_within, core.real.sign().to(core) * _CLOSED))
 
 
 class BornMachine(MPS):
@@ -158,7 +157,11 @@ class BornMachine(MPS):
         n_held = min(_ROWS_TO_CHOOSE, len(rows) // 5)
         held, rest = rows[: n_held or None], rows[n_held:].cpu().double()
         counts = [it for it in _GROUPS if it <= min(bond, median(self._dims))]
-        starts = [mixture_cores(rest, self._alphabets, bond // it, it) for it in counts]
+        starts = [mixture_cores(rest, self._alphabets, bond, 1)]
+        # The more chains a label has, the more surely its samples fit it.
+        keeps_labels = starts[0][1] is not None and self.n_features >= _FEWEST_SITES_TO_FORGET
+        if not keeps_labels:
+            starts += [mixture_cores(rest, self._alphabets, bond // it, it) for it in counts[1:]]
 
         @torch.no_grad()
         def start_from(start: tuple[list[Tensor], Tensor | None]) -> float:
@@ -166,12 +169,10 @@ class BornMachine(MPS):
             for node, core in zip(self._mats_env, cores, strict=True):
                 values = node.require_tensor().normal_(0, _NOISE / 100)
                 values[: core.shape[0], :, : core.shape[2]] += core.to(values.device)
-                if owners is not None and self.n_features >= _FEWEST_SITES_TO_FORGET:
+                if keeps_labels and owners is not None and min(core.shape[::2]) > 1:
                     _keep_apart(values, owners.to(values.device))
             return float(self.log_prob(held).mean())
 
-        labelled = [it for it in starts if it[1] is not None]
-        starts = labelled if labelled and self.n_features >= _FEWEST_SITES_TO_FORGET else starts
         start_from(max(starts, key=start_from))
         self._started(None, is_default=False)
 
