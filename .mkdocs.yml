@@ -1,5 +1,6 @@
 site_name: tnlib
 theme: readthedocs
+extra_css: [tables.css]
 validation:
   anchors: warn
   omitted_files: warn
@@ -16,22 +17,11 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
-  - concepts.md
-  - models.md
-  - rpn.md
-  - training.md
-  - tables.md
-  - explanations.md
-  - pruning.md
-  - compression.md
-  - export.md
-  - checkpoints.md
-  - performance.md
-  - accuracy.md
-  - architecture.md
-  - from-tensorkrowch.md
-  - from-tinybig.md
-  - limits.md
-  - reference.md
-  - changelog.md
+  - Begin: [index.md, choosing.md, glossary.md]
+  - Tables and series: [tables.md, explanations.md, densities.md]
+  - Torch layers: [models.md, rpn.md, interdependence.md, training.md, concepts.md]
+  - Smaller models: [pruning.md, compression.md]
+  - Keeping a model: [checkpoints.md, export.md]
+  - Porting: [from-tensorkrowch.md, from-tinybig.md]
+  - Looking up: [reference.md, limits.md, performance.md, accuracy.md, changelog.md]
+  - Changing tnlib: [contributing.md, architecture.md]

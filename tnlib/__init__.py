@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tnlib.estimators import MPSClassifier, MPSDensity, MPSRegressor
     from tnlib.plots import draw
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["baselines", "datasets", "decompositions", "embeddings", "interop", "models", "rpn"]
 __all__ += graph.__all__
 __all__ += ["RandomMissing", "RandomWarp", "evaluate", "fit", "fit_sweeps", "predict"]

@@ -16,6 +16,13 @@ def save(model: object, path: PathLike) -> None:
     If that fails, an older file stays whole. tnlib's models and torch's common layers are saved with
     their architecture. Of any other module, or one with hooks, only the weights are, and ``load``
     needs ``into=``.
+
+    Example:
+        >>> import tempfile, tnlib as tn
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     tn.save(tn.models.MPS(4, 2, 3), f"{folder}/mps.safetensors")
+        ...     tn.load(f"{folder}/mps.safetensors").bond_dim
+        [3, 3, 3]
     """
     if not isinstance(model, nn.Module):
         from tnlib.estimators.storage import packed  # scikit-learn takes a second to import.

@@ -99,7 +99,7 @@ def test_the_chain_compiles_without_tensor_cores(name, architecture):
         arg: kinds.get(arg, "i32" if arg.startswith("n_") else "*fp32") for arg in kernel.arg_names
     }
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    assembly = triton.compile(source, GPUTarget("cuda", architecture, 32)).asm
+    assembly = triton.compile(source, GPUTarget("cuda", architecture, 32), trial.LAUNCH).asm
     assert assembly["cubin"]
     assert "mma" not in assembly["ptx"]
 

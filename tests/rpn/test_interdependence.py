@@ -234,6 +234,27 @@ def test_fit_trains_on_the_labelled_nodes_of_the_whole_graph(preset):
     assert len(tn.fit(model, data, epochs=1, validation=0.2, progress=False).seen_loss) == 1
 
 
+def test_any_targets_weights_and_teachers_keep_to_the_labelled_nodes(tmp_path):
+    (x, y, edges), is_known = communities(40), torch.arange(40) % 4 < 2
+    model, quiet = rpn.gcn([3, 2], edges), {"epochs": 1, "progress": False}
+    data = x, x[:, :2].where(is_known[:, None], -100)
+    errors, weights = (model(x) - data[1]).square().mean(1)[is_known], torch.rand(40)
+    expected = errors @ weights[is_known] / weights[is_known].sum()
+    found = tn.evaluate(model, data, sample_weight=weights, batch_size=40).loss
+    assert found == pytest.approx(expected.item(), 1e-5)
+    assert len(tn.fit(rpn.mlp([3, 2]), (x, y), teacher=model, **quiet)) == 1
+    tn.fit(model, data, checkpoint=tmp_path / "run", **quiet)
+    for other, rows in [(edges.flip(1)[:, 1:], x), (edges, x * is_known[:, None])]:
+        with pytest.raises(ValueError, match="in the file"):
+            tn.fit(
+                rpn.gcn([3, 2], other),
+                (rows, data[1]),
+                checkpoint=tmp_path / "run",
+                resume=True,
+                **quiet,
+            )
+
+
 def test_rows_are_cut_into_batches_only_on_request_and_sequences_always():
     def sizes(model, x, **options):
         found = set()

@@ -148,6 +148,18 @@ def test_a_step_that_leaves_the_range_is_taken_again(cuda, monkeypatch, step):
     assert cuda.n_replays == STEPS - 4
 
 
+def test_a_graph_makes_room_for_an_ordinary_step(cuda, monkeypatch):
+    def gradients(stepper, share):
+        if len(share.x) != 8 and stepper.captured and stepper.captured.graph:
+            raise torch.OutOfMemoryError
+        return usual(stepper, share)
+
+    usual = Stepper._gradients
+    monkeypatch.setattr(Stepper, "_gradients", gradients)
+    with pytest.warns(RuntimeWarning, match="no room"):
+        assert_trains_as_usual(network())
+
+
 def test_a_graph_follows_what_a_callback_changes(cuda):
     def change(model, history):
         model[2].p = 0.1

@@ -8,6 +8,7 @@ from scipy import stats
 from sklearn.utils.estimator_checks import check_estimator
 
 import tnlib as tn
+from tnlib.cli import main
 
 GRID = np.sinh(np.linspace(-6, 6, 1201)) * 3
 SMALL = {"bond_dim": 8, "n_members": 3, "random_state": 0}
@@ -140,12 +141,31 @@ def test_a_table_comes_back_in_its_own_types():
     assert drawn.same.tolist() == pytest.approx([7] * 5, 1e-4)
 
 
+def test_unusual_columns_keep_their_own_values(tmp_path, capsys):
+    steps = np.arange(30)
+    when = pd.date_range("2024-01-01", periods=30, tz="dateutil/Europe/Berlin")
+    table = pd.DataFrame({9: pd.cut(steps, 3), 0: steps % 2, 5: steps * 3, 1: when})
+    tn.save(tn.MPSDensity(**SMALL).fit(table), tmp_path / "density")
+    density, given = tn.load(tmp_path / "density"), table.mask(np.eye(30, 4, dtype=bool))
+    filled = density.impute(given)
+    assert filled[9].equals(table[9])
+    assert filled[1].dtype == table[1].dtype
+    drawn = density.sample(50, {0: 1}, random_state=0)
+    assert set(drawn[0]) == {1}
+    assert set(density.sample(50, random_state=0)[0]) == {0, 1}
+    assert not (drawn[5] % 1).any()
+    assert main(["info", str(tmp_path / "density")]) == 0
+    assert "of 4 columns" in capsys.readouterr().out
+
+
 def test_arrays_give_arrays_in_any_of_torchs_modes():
     x = people()[["a", "b"]].to_numpy()
     with torch.inference_mode(), torch.autocast("cpu"):
         density = tn.MPSDensity(**SMALL).fit(x)
         assert density.sample(3, {1: 4.0})[:, 1].tolist() == [4] * 3
-        assert density.impute([[np.nan, 4.0]], 0.5)[0] == pytest.approx([2, 4], abs=0.3)
+        assert density.impute(np.ma.masked_equal([[-9, 4]], -9), 0.5)[0] == pytest.approx(
+            [2, 4], abs=0.3
+        )
 
 
 def test_it_is_pruned_saved_and_loaded(density, tmp_path):

@@ -202,3 +202,19 @@ def test_every_kind_of_network_is_drawn_and_printed(name):
     assert len(tn.draw(model).collections) >= min(len(model.leaf_nodes), 6)
     assert len(repr(model).splitlines()) < 6
     pyplot.close("all")
+
+
+def test_a_drawing_follows_the_networks_shape():
+    def places(network):
+        return {it.get_text(): it.get_position() for it in tn.draw(network).texts}
+
+    core = places(tn.randn((4, 3, 5), axes_names=("right", "input", "left")))
+    assert core["left\n5"][0] < core["input\n3"][0] < core["right\n4"][0]
+    assert core["input\n3"][1] < core["left\n5"][1]
+    tree = places(MODELS["Tree"].build())
+    assert len({tree[f"0,{i}"][1] for i in range(4)}) == 1
+    assert tree["0,0"][1] < tree["1,0"][1] < tree["2,0"][1] < tree["output\n4"][1]
+    grid = places(tn.models.PEPS(3, 4, 2, 2, boundary=("pbc", "pbc")))
+    assert grid["2,3"] == (grid["0,3"][0], grid["2,0"][1])
+    assert grid["0,0"][0] < grid["0,3"][0]
+    pyplot.close("all")

@@ -141,6 +141,12 @@ def test_the_command_trains_as_the_file_says(tmp_path, monkeypatch):
     assert len(tn.load(tmp_path / "rpn").layers) == 3
 
 
+def test_a_wrong_rate_is_refused_with_its_place(tmp_path):
+    path = written(tmp_path, yaml.dump(contents()).replace("0.01", "abc"))
+    with pytest.raises(ValueError, match=r"model\.yaml > learner_configs > optimizer_configs"):
+        tn.interop.tinybig_config.recipe_of(path)
+
+
 LAUGHS = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [{', '.join([f'*a{i}'] * 9)}]}}\n" for i in range(30)
 )

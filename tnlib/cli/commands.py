@@ -190,6 +190,8 @@ def info(args: Namespace) -> None:
         print(f"{name}: {len(tensors)} tensors and no architecture; load it with into=")
     elif isinstance(model := tn.load(args.file), nn.Module):
         print(f"{model}\n{n_parameters(model):,} parameters")
+    elif isinstance(model, tn.MPSDensity):
+        print(f"{model} of {len(model.columns_):,} columns\n{model.n_parameters():,} parameters")
     else:
         _tables().info(model)
 

@@ -26,6 +26,12 @@ _ROWS_PER_STATE = 3
 _MOST_TRANSITIONS, _MOST_CELLS = 2 * 10**7, 10**8
 
 
+def _with_flags(cells: pd.Series) -> pd.Series:
+    """Integers with just two values, such as 0 and 1, are categories."""
+    is_flag = cells.dtype.kind in "iu" and cells.nunique() == 2 and cells.value_counts().min() > 1
+    return cells.astype("category") if is_flag else cells
+
+
 class MPSDensity(DensityMixin, TableReader):
     """The joint density of a table's columns, or of series with a column for each time.
 
@@ -43,6 +49,7 @@ class MPSDensity(DensityMixin, TableReader):
         model_: The ``HiddenMarkov``. It takes what ``encode`` returns.
         columns_: How each column is read,
         spellings_: and written.
+        names_: The names of the columns, if they came in a data frame.
 
     Example:
         >>> from sklearn.datasets import load_iris
@@ -67,7 +74,12 @@ class MPSDensity(DensityMixin, TableReader):
         """Learn from a table ``(row, column)``. ``y`` is ignored. If that fails, nothing changes."""
         new = copy.copy(self)
         frame = new._frame(X, reset=True)
-        new.columns_ = [Column.of(cells) for _, cells in frame.items()]
+        new.columns_ = [Column.of(_with_flags(cells)) for _, cells in frame.items()]
+        new.names_ = (
+            None
+            if not isinstance(X, pd.DataFrame)
+            else [it if isinstance(it, int) else str(it) for it in frame.columns.tolist()]
+        )
         pairs = zip(new.columns_, frame.items(), strict=True)
         new.spellings_ = [Spelling.of(column, cells) for column, (_, cells) in pairs]
         x, n_members = new._encoded(frame), positive("n_members", self.n_members, 1000)
@@ -166,17 +178,18 @@ class MPSDensity(DensityMixin, TableReader):
         given: Mapping[Any, object] | Table | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> Any:
-        """Return new rows: a data frame if the columns have names, or else an array.
+        """Return new rows: a data frame if ``fit`` was given one, or else an array.
+
+        Columns of integers get whole numbers.
 
         Args:
             n_samples: How many to draw.
-            given: Values that all of them have, by the name or the position of their column. Or a
-                table with missing values, each of whose rows is completed ``n_samples`` times.
+            given: Values that all of them have, by the name of their column, or for arrays by its
+                place. Or a table with gaps, each of whose rows is completed ``n_samples`` times.
             random_state: Fixes the draws.
         """
         check_is_fitted(self)
-        has_names = hasattr(self, "feature_names_in_")
-        names = list(self.feature_names_in_ if has_names else range(self.n_features_in_))
+        has_names, names = self.names_ is not None, self.names_ or [*range(len(self.columns_))]
         if given is None or isinstance(given, Mapping):
             if unknown := [it for it in given or () if it not in names]:
                 raise ValueError(f"given names {unknown[0]!r}, which is not among the columns")
@@ -188,7 +201,11 @@ class MPSDensity(DensityMixin, TableReader):
         )
         x = self._encoded(frame)[rows]
         values = self._run(conditionals.drawn, x, check_random_state(random_state))
-        return self._filled(frame.iloc[rows].reset_index(drop=True), x, values, has_names)
+        table = self._filled(frame.iloc[rows].reset_index(drop=True), x, values, True)
+        for place, spelling in enumerate(self.spellings_):
+            if spelling.dtype in "iu" and (cells := table.iloc[:, place]).dtype.kind == "f":
+                table.isetitem(place, cells.mask(x[:, place].isnan().numpy(), cells.round()))
+        return table if has_names else table.to_numpy(copy=True)
 
     def prune(self, X: Table, *, max_params: int | None = None, keep: float | None = None) -> Self:
         """Return a copy with fewer states, or fewer members too. This estimator stays as it is.

@@ -17,6 +17,7 @@ from tnlib.models import HiddenMarkov
 _SHARE = 0.8  # Of the rows, for each member.
 _FEWEST_ROWS, _MOST_CELLS = 2000, 150_000  # A round on more draws a sample.
 _MOST_CLUSTERED, _CLUSTER_ROUNDS = 10_000, 3
+_MOST_ONE_HOT = 10**7  # Entries of the rows that are clustered.
 _FAR = 5.0  # In standard deviations. Clusters count any larger distance as this.
 _SWITCHES = 0.2  # How often a row is expected to change its state, before training.
 # How many rows the prior counts for.
@@ -77,7 +78,9 @@ class Training:
         ranks = torch.rand(len(x), model.n_members).argsort(0)
         self.is_own = ranks < max(1, int(_SHARE * len(x)))
         self.n_drawn = max(_FEWEST_ROWS, _MOST_CELLS // x.shape[1])
-        self._start(self.x[:_MOST_CLUSTERED], self.is_own[:_MOST_CLUSTERED])
+        width = len(model.real_sites) + sum(model.n_categories)
+        count = min(_MOST_CLUSTERED, max(_MOST_ONE_HOT // width, 4 * model.bond_dim))
+        self._start(self.x[:count], self.is_own[:count])
 
     def _start(self, x: Tensor, is_own: Tensor) -> None:
         model, clusters = self.model, _Clusters(self.model, x)

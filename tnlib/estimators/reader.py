@@ -32,6 +32,8 @@ class TableReader(BaseEstimator):
         return tags
 
     def _frame(self, X: Table, reset: bool) -> pd.DataFrame:
+        if isinstance(X, np.ma.MaskedArray):
+            X = np.ma.filled(X.astype(float if X.dtype.kind in "biuf" else object), np.nan)
         if isinstance(X, pd.DataFrame):
             if X.empty or any(dtype.kind == "c" for dtype in X.dtypes):
                 raise ValueError(

@@ -103,7 +103,14 @@ class MPSClassifier(ClassifierMixin, TableEstimator):
 
 
 class MPSRegressor(RegressorMixin, TableEstimator):
-    """Predicts targets of any scale, ``(row,)`` or ``(row, target)``. See ``TableEstimator``."""
+    """Predicts targets of any scale, ``(row,)`` or ``(row, target)``. See ``TableEstimator``.
+
+    Example:
+        >>> from sklearn.datasets import load_diabetes
+        >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+        >>> MPSRegressor(n_members=2).fit(X[:400], y[:400]).predict(X[400:]).shape
+        (42,)
+    """
 
     _task = "regression"
 

@@ -161,6 +161,12 @@ def einsum(string: str, *nodes: Node) -> Node:
             batch axes, or of axes that dangle. A summed one may instead name both ends of one
             bond, or all the axes that meet in a copy node.
         nodes: One for each term.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> a, b = [tn.randn((2, 3), axes_names=("row", "column")) for _ in range(2)]
+        >>> tn.einsum("ik,jk->ij", a, b).shape
+        torch.Size([2, 2])
     """
     check_nodes(*nodes)
     given, arrow, output = string.replace(" ", "").partition("->")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tnlib import rpn
@@ -91,7 +92,9 @@ def _head(entries: Entries, m: int, n: int) -> rpn.RPNHead:
         more["expansion"] = _expansion(*found)
     if found := entries.object("parameter_fabrication_configs", "function"):
         name, own = found
-        more["bias"] = bool(own.take("enable_bias", False))
+        if not isinstance(bias := own.take("enable_bias", False), bool):
+            raise ValueError(f"enable_bias in {own.place} must be true or false, got {bias!r:.40}")
+        more["bias"] = bias
         own.drop("require_parameters")
         more["reconciliation"] = _made(
             known(classes.RECONCILIATIONS, "tinybig", name, own.place), own
@@ -180,13 +183,16 @@ def from_tinybig_config(path: PathLike) -> rpn.RPN:
     return _model(name, Entries(parameters.left, str(path)))
 
 
-def _deferred(learner: Entries, kind: str, table: Mapping[str, Kind]) -> Any:
+def _deferred(learner: Entries, kind: str, table: Mapping[str, Kind], *trial: object) -> Any:
+    """Return a class with its arguments, which are tried on ``trial`` now."""
     if (found := learner.object(f"{kind}_configs", kind)) is None:
         return None
     name, entries = found
     own = known(table, "torch", name, entries.place)
     arguments = own.arguments(entries)
-    entries.finish()
+    for key in arguments.keys() & {"weight", "pos_weight"}:
+        arguments[key] = torch.from_numpy(np.array(arguments[key], np.float32))
+    _made(Kind(lambda: own.build(*trial, **arguments)), entries)
     return partial(own.build, **arguments)
 
 
@@ -199,8 +205,11 @@ def recipe_of(path: PathLike) -> dict[str, Any]:
         name, own = learner
         known({"backwardlearner": None}, "tinybig", name, own.place)
         found["epochs"], loss = own.take("n_epochs", None), _deferred(own, "loss", classes.LOSSES)
-        found["optimizer"] = _deferred(own, "optimizer", classes.OPTIMIZERS)
-        found["scheduler"] = _deferred(own, "lr_scheduler", classes.SCHEDULERS)
+        weights = [torch.zeros(1, requires_grad=True)]
+        found["optimizer"] = _deferred(own, "optimizer", classes.OPTIMIZERS, weights)
+        found["scheduler"] = _deferred(
+            own, "lr_scheduler", classes.SCHEDULERS, torch.optim.SGD(weights)
+        )
         found["loss"] = loss and loss()
         own.finish()
     return {name: it for name, it in found.items() if it is not None}

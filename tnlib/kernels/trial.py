@@ -15,6 +15,9 @@ from tnlib.kernels import bridge
 from tnlib.kernels.modes import can_wait, on_host
 
 _TOLERANCE, _ROUNDS = 1e-3, 3
+_MARGIN = 1.5  # So that noise in the timing changes no verdict.
+# For every launch. Triton warns unless it is told whether to fuse multiplications and additions.
+LAUNCH = {"enable_fp_fusion": True}
 _verdicts: dict[tuple[str, Hashable, torch.device], bool] = {}
 
 
@@ -66,7 +69,8 @@ def _operands(trial: Trial, device: torch.device) -> list[Tensor]:
 def _results(trial: Trial, operands: list[Tensor], is_portable: bool) -> list[Tensor]:
     call = trial.call()
     (result,) = call.portable(*operands) if is_portable else bridge.run(call, operands)
-    return [result.detach(), *torch.autograd.grad(result, operands, result.detach())]
+    wanted = [it for it in operands if it.requires_grad]
+    return [result.detach(), *torch.autograd.grad(result, wanted, result.detach())]
 
 
 def _seconds(run: Callable[[], list[Tensor]]) -> float:
@@ -80,6 +84,10 @@ def _objection(trial: Trial, device: torch.device) -> str:
     runs = [partial(_results, trial, operands, is_portable) for is_portable in (False, True)]
     try:
         found = runs[0]()
+        # Prediction, and training without the gradient of one operand, are compiled on their own.
+        bridge.run(trial.call(), [it.detach() for it in operands])
+        for left_out in operands if len(operands) > 1 else ():
+            _results(trial, [it.detach() if it is left_out else it for it in operands], False)
     except Exception as error:  # A compiler or a driver may raise anything.
         return f"it cannot run ({type(error).__name__}: {' '.join(str(error).split()):.200})"
     expected = _results(trial, [it.double() for it in operands], True)  # Safe from TF32.
@@ -87,4 +95,4 @@ def _objection(trial: Trial, device: torch.device) -> str:
     if not torch.stack(errors).max() < _TOLERANCE:
         return "its results differ"
     own, other = [min(_seconds(run) for _ in range(_ROUNDS)) for run in runs]
-    return f"it takes {own / other:.1f} times as long" if own > other else ""
+    return f"it takes {own / other:.1f} times as long" if own > _MARGIN * other else ""

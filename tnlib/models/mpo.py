@@ -81,6 +81,11 @@ class MPO(Chain):
     Its cores are ``(left, input, right, output)``. The arguments are those of ``MPS``. By default
     the cores are random, at the scale that keeps the size of the input's entries; ``init_method``
     may name a fill of ``Node`` instead.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.models.MPO(3, in_dim=2, out_dim=4, bond_dim=3)(torch.rand(8, 3, 2)).shape
+        torch.Size([8, 4, 4, 4])
     """
 
     saved_arguments = saved(

@@ -61,6 +61,11 @@ class MPOLinear(TensorNetwork):
         n_cores: The number of cores. By default, 2 up to about a million weights, then more.
         in_shape: The input size of each core. By default they are about equal.
         out_shape: The output size of each.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.models.MPOLinear(256, 100, rank=4)(torch.rand(8, 256)).shape
+        torch.Size([8, 100])
     """
 
     saved_arguments = saved(

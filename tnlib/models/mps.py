@@ -60,6 +60,11 @@ class MPS(Chain, PrunableInputs):
         input_weights: See ``EmbeddedNetwork``. By default, those that ``tensors`` carry, or that
             the start needs.
         options: Passed to ``initialize``.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.models.MPS(n_features=5, phys_dim=2, bond_dim=3)(torch.rand(8, 5, 2)).shape
+        torch.Size([8])
     """
 
     saved_arguments = saved(

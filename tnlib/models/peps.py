@@ -34,6 +34,11 @@ class PEPS(EmbeddedNetwork):
         bond_dim: The size of the horizontal bonds, and of the vertical ones.
         boundary: ``"obc"`` or ``"pbc"`` for the top and bottom, and for the left and right.
         n_batches: See ``MPS``, also for the remaining arguments.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.models.PEPS(n_rows=3, n_cols=3, in_dim=2, bond_dim=2)(torch.rand(8, 9, 2)).shape
+        torch.Size([8])
     """
 
     saved_arguments = saved(

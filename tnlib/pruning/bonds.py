@@ -79,7 +79,7 @@ def no_bonds_error(model: nn.Module, has_units: bool = False) -> ValueError:
     return ValueError(
         f"{problem}. Pruning needs a tensor-network layer whose cores are separate parameters, are "
         "not tied, masked or parametrized, and are only summed over their bonds; tnlib.tensorize "
-        "makes some from linear layers"
+        "makes some from linear layers, and an RPN head has some with LowRankReconciliation"
     )
 
 

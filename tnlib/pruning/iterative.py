@@ -151,6 +151,14 @@ def prune_and_retrain(
         progress: Whether to report on the way.
         fit_options: Passed to ``fit``. An ``optimizer`` must be a function, as each round needs
             a new one.
+
+    Example:
+        >>> import tnlib as tn
+        >>> data = tn.datasets.load("digits")
+        >>> model = tn.models.MPSLayer(65, None, 10, 6, embedding=tn.embeddings.Poly(2))
+        >>> small = tn.prune_and_retrain(model, data.train, keep=0.8, progress=False).model
+        >>> small.n_parameters() <= 0.8 * model.n_parameters()
+        True
     """
     check_module(model)
     check_finite(model)

@@ -148,6 +148,14 @@ def prune(
             that the model was trained for, is ``"classification"``.
         loss: As for ``fit``.
         device: Where to compute, and to put the result. By default, where the model is.
+
+    Example:
+        >>> import tnlib as tn
+        >>> data = tn.datasets.load("digits")
+        >>> model = tn.models.MPSLayer(65, None, 10, 6, embedding=tn.embeddings.Poly(2))
+        >>> small = tn.prune(model, data.train, max_params=2000).model
+        >>> small.n_parameters() <= 2000
+        True
     """
     check_module(model)
     budget = budget_of(model, max_params, keep)

@@ -105,7 +105,9 @@ class RPNHead(TensorNetwork):
         self.remainder = _claimed(remainder, Remainder, ZeroRemainder)
         self.attribute_interdependence = _bound(attribute_interdependence, m, None)
         self.instance_interdependence = _bound(instance_interdependence, None, m)
-        self._is_on_graph = hasattr(instance_interdependence, "edges")
+        self._is_on_graph = any(
+            hasattr(it, "edges") for it in self.modules() if isinstance(it, Interdependence)
+        )
         self.suggested_weight_decay = _DECAY_ON_GRAPHS if self._is_on_graph else _DECAY
         # The parts of a sample that share the expansion and the weight.
         self._n_positions = getattr(attribute_interdependence, "n_positions", 1)

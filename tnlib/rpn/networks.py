@@ -114,13 +114,14 @@ class RPN(nn.Module):
         for i, layer in enumerate(given):
             if isinstance(layer, Expansion):
                 (layer := layer.claimed()).bind(size)
+                layer.to(first.heads[0].device, first.heads[0].dtype)
             elif layer.m != size:
                 raise ShapeError(
                     f"layer {i - 1} has {size} outputs, but the next takes {layer.m} inputs"
                 )
             size = layer.output_dim(size) if isinstance(layer, Expansion) else layer.n
             self.layers.append(layer)
-        self.input_shape = input_shape and tuple(input_shape)
+        self.input_shape = None if input_shape is None else tuple(map(int, input_shape))
         if self.input_shape and math.prod(self.input_shape) != first.m:
             raise ShapeError(f"input_shape must hold {first.m} values, got {input_shape}")
         self.readout = readout and check_choice("readout", readout, Readout)

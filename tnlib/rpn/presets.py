@@ -47,7 +47,13 @@ def mlp(dims: Sequence[int], activation: Steps = "relu") -> RPN:
 
 
 def kan(dims: Sequence[int], grid_range: Sequence[float] = (-1, 1), t: int = 5, d: int = 3) -> RPN:
-    """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU."""
+    """Return a Kolmogorov-Arnold network: B-splines of each input, plus a linear map of its SiLU.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.rpn.kan([4, 8, 1])(torch.rand(16, 4)).shape
+        torch.Size([16, 1])
+    """
     splines, base = local.BSplineExpansion(grid_range, t, d), LinearRemainder(preprocess="silu")
     return RPN([RPNHead(m, n, splines, remainder=base) for m, n in _sizes(dims)])
 
@@ -120,9 +126,14 @@ def cnn(
         channels: Those after each convolution of width 3, which max pooling and a ReLU follow.
         dims: The outputs of the dense layers at the end.
         dropout: Its probability before each of those.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.rpn.cnn((3, 32, 32), channels=[8, 16])(torch.rand(4, 3, 32, 32)).shape
+        torch.Size([4, 10])
     """
     layers: list[Any] = []
-    size = tuple(shape)
+    size = tuple(map(int, shape))
     for count in channels:
         patches, pooling = (
             GridInterdependence(size),
@@ -166,6 +177,11 @@ def transformer(dims: Sequence[int], n_heads: int = 4, readout: Readout | None =
 
     Each hidden width gets a block: heads of attention beside a linear map, then a layer norm and a
     residual GELU layer. The first layer adds each position's predecessor, which tells the order.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.rpn.transformer([3, 16, 2])(torch.rand(4, 50, 3)).shape
+        torch.Size([4, 2])
     """
     if len(dims) < 3 or any(width % positive("n_heads", n_heads) for width in dims[1:-1]):
         raise ValueError(f"dims needs hidden widths that {n_heads} heads divide, got {dims}")

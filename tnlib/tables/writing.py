@@ -8,6 +8,14 @@ import pandas as pd
 from tnlib.tables.columns import Column
 
 
+def _name_of(zone: object) -> str | None:
+    """Return a name that pandas reads back. UTC stands for a zone that has none."""
+    try:
+        return None if zone is None else str(pd.Timestamp(0, tz=str(zone)).tz)
+    except (KeyError, ValueError):
+        return "UTC"
+
+
 @dataclass(frozen=True)
 class Spelling:
     """How a training table wrote one column.
@@ -31,8 +39,7 @@ class Spelling:
                 cell = cell.item() if isinstance(cell, np.generic) else cell
                 if isinstance(cell, str | int | float):  # A checkpoint keeps all else as text.
                     labels[int(code)] = cell
-        zone = getattr(cells.dtype, "tz", None)
-        return cls(cells.dtype.kind, labels, zone and str(zone))
+        return cls(cells.dtype.kind, labels, _name_of(getattr(cells.dtype, "tz", None)))
 
     def written(self, column: Column, inputs: np.ndarray) -> pd.Series:
         """Invert ``column.encode``. A code that is past the categories is written as missing."""
@@ -55,11 +62,19 @@ class Spelling:
             return cells
         new = self.written(column, inputs).set_axis(cells.index)
         if column.kind == "category":
-            mixed = cells.astype(object).mask(is_missing, new.astype(object))
-            if not isinstance(cells.dtype, pd.CategoricalDtype):
+            is_declared = isinstance(cells.dtype, pd.CategoricalDtype)
+            own = pd.Series(cells.cat.categories if is_declared else cells.dropna().unique())
+            by_code = dict(zip(column.encode(own), own.astype(object), strict=True))
+            # The table's own cells come first, as a label may only be their text.
+            pairs = zip(inputs, new.astype(object), strict=True)
+            new = pd.Series([by_code.get(*it) for it in pairs], cells.index, object)
+            mixed = cells.astype(object).mask(is_missing, new)
+            if not is_declared:
                 return mixed.infer_objects()
             more = new[is_missing & new.notna() & ~new.isin(cells.cat.categories)].unique()
-            return mixed.astype(cells.cat.add_categories(more).dtype)
+            return mixed.astype((cells.cat.add_categories(more) if len(more) else cells).dtype)
+        if cells.dtype.kind in "iu" and (cells.abs() > 2**53).any():  # A float would lose digits.
+            return cells.astype(object).mask(is_missing, new)
         if cells.dtype.kind != new.dtype.kind:
             cells = self._typed(column, column.numbers(cells)).set_axis(cells.index)
         if column.kind == "date":  # A date without a zone is in UTC.

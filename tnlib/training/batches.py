@@ -74,7 +74,10 @@ def length(x: Inputs) -> int:
 
 
 def tensors_of(batch: Batch) -> list[Tensor]:
-    return parts(batch[0]) + ([] if batch[1] is None else [batch[1]])
+    x = batch[0]
+    return ([x.all, x.rows] if isinstance(x, Among) else parts(x)) + (
+        [] if batch[1] is None else [batch[1]]
+    )
 
 
 def _mapped(batch: Batch, function: Callable[[Tensor], Tensor]) -> Batch:

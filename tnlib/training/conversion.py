@@ -198,7 +198,7 @@ def _n_categories(layers: list[nn.Module]) -> float:
 
 def _as_tensor(values: object, name: str) -> Tensor:
     if isinstance(values, Tensor):
-        tensor = values.detach()
+        tensor = values.detach().to_dense()
     else:
         array = np.asarray(values)
         if array.dtype.kind not in "biufc":

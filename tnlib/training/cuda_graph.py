@@ -74,6 +74,15 @@ class Captured:
         self.buffers: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
 
     def __call__(self, share: Share) -> Results:
+        try:
+            return self._step(share)
+        except torch.OutOfMemoryError:
+            if self.graph is None:
+                raise
+        self._give_up("an ordinary step has no room beside it")
+        return self.gradients(share)
+
+    def _step(self, share: Share) -> Results:
         x, y = share.x, share.y
         if self.is_off or not isinstance(x, Tensor) or y is None:
             return self.gradients(share)
@@ -142,15 +151,18 @@ class Captured:
 
     def _prove(self) -> Results:
         """Take an ordinary step, and keep a graph only if it gives the same from the same state."""
+        problem = ""
         try:
             with undone(self.model):
                 self.graph = self.graph or self._capture()
             with undone(self.model):
                 is_finite, *found = self._effects(self._replay())
         except Exception as error:  # If it is the model's own, the ordinary step raises it again.
-            results, first_line = self._on_fixed_inputs(), str(error).partition("\n")[0]
-            self._give_up(f"capturing it raised {type(error).__name__}: {first_line}")
-            return results[:-1]
+            problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if problem:  # Only now is the failed attempt's memory free.
+            x, y = self.inputs
+            self._give_up(f"capturing it raised {problem}")
+            return self.gradients(Share(x, y, len(x)))
         results = self._on_fixed_inputs()
         _, *expected = self._effects(results)
         self.is_proven = len(found) == len(expected) and all(map(agree, found, expected))

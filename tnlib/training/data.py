@@ -52,6 +52,9 @@ class Source:
         found.weights = None if self.weights is None else self.weights[rows]
         return found
 
+    def weights_of(self, sample_weight: ArrayLike) -> Tensor:
+        return as_weights(sample_weight, self.n_samples)
+
     def weighted(self, sample_weight: ArrayLike | None) -> "Source":
         """Return the same samples with weights, scaled to a mean of 1."""
         if sample_weight is None:
@@ -60,7 +63,7 @@ class Source:
             raise TypeError(
                 "sample_weight needs tensors or a Dataset, as a loader has its own order"
             )
-        weights, found = as_weights(sample_weight, self.n_samples), copy.copy(self)
+        weights, found = self.weights_of(sample_weight), copy.copy(self)
         dtype = torch.promote_types(self.convert.dtype, torch.float32)
         found.weights = (weights / weights.mean()).to(dtype).to(self.convert.device)
         return found
@@ -73,7 +76,7 @@ class Source:
 
     def batch_size_for(self, requested: int | None) -> int | None:
         """Return the batch size that applies: a loader's own, or else the requested one."""
-        return requested or (self.n_samples if self.is_together else None)
+        return self.n_samples if self.is_together else requested
 
     def n_batches(self, batch_size: int) -> int:
         return len(_batch_sizes(self.n_samples, batch_size))
@@ -137,8 +140,14 @@ class Tensors(Source):
         self.all = moved(batch, device) if fits else batch
         self.is_together = isinstance(batch[0], Among)
 
+    def weights_of(self, sample_weight: ArrayLike) -> Tensor:
+        if isinstance(x := self.all[0], Among):  # Rows without a label have a weight too.
+            return as_weights(sample_weight, len(x.all))[x.rows.cpu()]
+        return super().weights_of(sample_weight)
+
     def _order(self, seed: int | None) -> Tensor:
-        return super()._order(seed).to(parts(self.all[0])[0].device)
+        x = self.all[0]
+        return super()._order(seed).to((x.rows if isinstance(x, Among) else parts(x)[0]).device)
 
     def fetch(self, rows: Tensor) -> Batch:
         return select(self.all, rows)
@@ -265,19 +274,27 @@ DataLike = (
 
 
 def as_source(
-    data: object, model: nn.Module, batch_size: int | None = None, *, makes_labels: bool = True
+    data: object,
+    model: nn.Module,
+    batch_size: int | None = None,
+    *,
+    makes_labels: bool = True,
+    teacher: nn.Module | None = None,
 ) -> Source:
     """Wrap data for a model.
 
-    A stream needs its ``batch_size`` now. Without one, a model that mixes rows always gets them all.
+    A stream needs its ``batch_size`` now. Without one that cuts the data, a model or a teacher that
+    mixes rows always gets them all.
     With ``makes_labels``, a causal language model's tokens are its labels, unless there are others.
     """
     check_module(model)
     if isinstance(data, Source):
         return data
     source = _wrapped(data, Converter(model, makes_labels), batch_size)
-    may_join = batch_size is None and not isinstance(source, Loader)
-    is_mixed = may_join and mixes_samples(model, lambda count: source.sample(count)[0])
+    if isinstance(source, Loader) or (batch_size or source.n_samples) < source.n_samples:
+        return source
+    models = [model] if teacher is None else [model, teacher]
+    is_mixed = any(mixes_samples(it, lambda count: source.sample(count)[0]) for it in models)
     return _together(source) if is_mixed else source
 
 

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from tnlib.modules import device_of
 from tnlib.training.batches import Inputs, checksum, length, select, tensors_of
-from tnlib.training.conversion import as_weights
 from tnlib.training.data import Check, Source
 from tnlib.training.rng import repeatable, set_states, state_of
 
@@ -109,7 +108,7 @@ def weighted_alike(source: Source, sample_weight: ArrayLike | None, world: World
     """Like ``source.weighted``, but the mean weight is 1 over the samples of all processes."""
     found = source.weighted(sample_weight)
     if sample_weight is not None and found.weights is not None and world.size > 1:
-        own = float(as_weights(sample_weight, source.n_samples).sum())
+        own = float(source.weights_of(sample_weight).sum())
         total, count = map(sum, zip(*world.gathered((own, source.n_samples)), strict=True))
         found.weights *= (own / source.n_samples) / (total / count)
     return found

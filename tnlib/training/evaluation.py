@@ -246,6 +246,11 @@ def evaluate(
         batch_size: Samples per call. By default 1,024, or all if the model mixes rows. A
             ``DataLoader`` has its own.
         device: Where to compute. By default, where the model is.
+
+    Example:
+        >>> import tnlib as tn
+        >>> tn.evaluate(tn.rpn.mlp([64, 10]), tn.datasets.load("digits").test).n_samples
+        360
     """
     model = _on_device(model, device)
     source = as_source(data, model, batch_size).weighted(sample_weight)
@@ -270,6 +275,11 @@ def predict(
             ignored. The results are in the data's order.
         batch_size: As for ``evaluate``.
         device: As for ``evaluate``.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> tn.predict(tn.rpn.mlp([4, 3]), torch.rand(5000, 4)).shape
+        torch.Size([5000, 3])
     """
     model = _on_device(model, device)
     source = inputs_of(x, model, batch_size)

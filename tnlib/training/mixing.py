@@ -44,7 +44,7 @@ def among_all(batch: Batch) -> Batch:
             "a model that mixes rows takes one tensor; to train it in parts, give batch_size"
         )
     rows = torch.arange(len(x), device=x.device)
-    if y is None or y.is_floating_point() or y.numel() != len(y):
-        return Among(x, rows), y
-    rows = rows[y.flatten() != IGNORED]
+    if y is None:
+        return Among(x, rows), None
+    rows = rows[(y.reshape(len(y), -1) != IGNORED).any(1)] if y.dtype.is_signed else rows
     return Among(x, rows), y[rows]

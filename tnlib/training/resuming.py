@@ -17,7 +17,8 @@ from tnlib.checkpoint import files
 from tnlib.checkpoint.attachments import plain
 from tnlib.errors import CheckpointError
 from tnlib.modules import dtype_of, frozen_norms
-from tnlib.training.batches import checksum, parts
+from tnlib.rpn import Interdependence
+from tnlib.training.batches import checksum, tensors_of
 from tnlib.training.data import Source, Tensors
 from tnlib.training.distributed import World
 from tnlib.training.rng import repeatable
@@ -95,6 +96,12 @@ def of_weights(model: nn.Module) -> str:
     return f"checksum {checksum(it.detach() for it in model.parameters()):08x}"
 
 
+def of_graphs(model: nn.Module) -> str:
+    """Describe the edges and matrices that the model was given, which resuming would replace."""
+    parts = [it for it in model.modules() if isinstance(it, Interdependence)]
+    return f"checksum {checksum(it for part in parts for it in part.buffers(recurse=False)):08x}"
+
+
 def _described(value: object) -> Any:
     """Return a loss, transform or scheduler as JSON: its name, and the arguments that it shows."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
@@ -140,7 +147,7 @@ def _checksums(source: Source, resume: bool) -> Settings:
         inputs = targets = 0
         with repeatable(source.generators):
             for x, y in islice(source.peek(), n_batches):
-                inputs = checksum(parts(x), inputs)
+                inputs = checksum(tensors_of((x, None)), inputs)
                 targets = targets if y is None else checksum([y], targets)
         return inputs, targets
 

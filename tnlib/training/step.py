@@ -75,9 +75,9 @@ class Stepper:
             term = (1 - TEACHER_SHARE) * term + TEACHER_SHARE * lesson
         torch.clear_autocast_cache()
         term.backward()
-        for parameter, is_frozen in self.frozen:
-            if parameter.grad is not None:
-                parameter.grad.masked_fill_(is_frozen, 0)
+        for weight, is_frozen in self.frozen:
+            if weight.grad is not None:
+                weight.grad.masked_fill_(is_frozen, 0)
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         sizes = list(map(for_norms, grads))
         norm = nn.utils.get_total_norm(sizes) if len(sizes) != 1 else vector_norm(sizes[0])

@@ -12,6 +12,7 @@ from torch import nn
 from tnlib.checkpoint import fill
 from tnlib.checkpoint.files import PathLike
 from tnlib.devices import DeviceLike, usable
+from tnlib.modules import check_module
 from tnlib.sizes import positive, single
 from tnlib.training import optimization, packing, resuming
 from tnlib.training.batches import Inputs, call
@@ -109,6 +110,14 @@ def fit(
     Raises:
         TrainingError: If outputs or gradients are not finite, or all zero. No such gradient
             reaches the weights.
+
+    Example:
+        >>> import tnlib as tn
+        >>> data = tn.datasets.load("digits")
+        >>> model = tn.models.MPSLayer(65, None, 10, 6, embedding=tn.embeddings.Poly(2))
+        >>> history = tn.fit(model, data.train, epochs=2, validation=0.1, progress=False)
+        >>> len(history.val_accuracy)
+        2
     """
     single(epochs=epochs)
     goal = Goal.of(minimize, maximize, metrics if isinstance(metrics, Mapping) else ())
@@ -128,7 +137,9 @@ def fit(
     if device is not None:
         model.to(usable(device))
     world.spread(model)
-    whole = as_source(data, model, batch_size, makes_labels=teacher is None)
+    if teacher is not None:
+        check_module(teacher)
+    whole = as_source(data, model, batch_size, makes_labels=teacher is None, teacher=teacher)
     whole = weighted_alike(whole, sample_weight, world)
     if teacher is not None and whole.weights is not None:
         raise ValueError("give a teacher or sample_weight, not both")
@@ -161,6 +172,7 @@ def fit(
         settings["teacher"] = None if teacher is None else resuming.of_weights(teacher)
         settings["scheduler"] = scheduler if isinstance(scheduler, str) else schedule.scheduler
         settings = resuming.of_recipe(model, optimizer, settings)
+        settings["graphs"] = resuming.of_graphs(model)
         settings |= resuming.of_data(source, held_out, world, resume)
     if saved is not None:
         world.from_main(lambda: saved.check_same_run(model, settings))

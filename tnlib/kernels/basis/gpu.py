@@ -15,6 +15,7 @@ from torch import Tensor
 from tnlib.kernels.basis import Basis
 from tnlib.kernels.bridge import Tensors
 from tnlib.kernels.modes import cacheable
+from tnlib.kernels.trial import LAUNCH
 
 _TILE = 1024
 
@@ -63,7 +64,7 @@ class BasisCall(NamedTuple):
         tensors = x.contiguous(), _table(table.tobytes(), x.device), features.contiguous(), grad_x
         sizes = x.numel(), n_cells, *map(float, line), n_rows, count, _TILE // lanes, lanes
         with torch.cuda.device_of(x):
-            piecewise[(-(-x.numel() * lanes // _TILE),)](*tensors, *sizes, is_backward)
+            piecewise[(-(-x.numel() * lanes // _TILE),)](*tensors, *sizes, is_backward, **LAUNCH)
 
     def forward(self, tensors: Tensors, keep: bool) -> tuple[Tensors, Tensors]:
         x = tensors[0]

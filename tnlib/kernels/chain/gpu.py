@@ -15,6 +15,7 @@ from tnlib.compiler.ops import ChainProduct
 from tnlib.kernels.chain import gpu_kernels
 from tnlib.kernels.magnitudes import Magnitudes, Report, judge, normalized, remarkable
 from tnlib.kernels.modes import cacheable, can_wait
+from tnlib.kernels.trial import LAUNCH
 
 _DOT_BLOCK = 16  # The fewest samples that tl.dot takes.
 
@@ -53,13 +54,13 @@ def _carrying(layout: ChainLayout, batch: int) -> tuple[tuple[int, int], dict[st
     bond, n_segments = layout.padded_bond, len(layout.segments)
     block, warps, stages, phys = cost.carrying_on_gpu(bond, layout.most_phys, batch * n_segments)
     options = {"BLOCK": block, "BOND": bond, "PHYS": phys, "STAGES": stages, "num_warps": warps}
-    return (-(-batch // block), n_segments), options
+    return (-(-batch // block), n_segments), options | LAUNCH
 
 
 def _in_blocks(layout: ChainLayout) -> dict[str, int]:
     """Return the options of any other kernel."""
     bond = layout.padded_bond
-    return {"BLOCK": _DOT_BLOCK, "BOND": bond, "num_warps": bond // 8, "num_stages": 1}
+    return {"BLOCK": _DOT_BLOCK, "BOND": bond, "num_warps": bond // 8, "num_stages": 1, **LAUNCH}
 
 
 def _carried(

@@ -15,6 +15,7 @@ from tnlib.compiler import ops
 from tnlib.kernels.bridge import Tensors
 from tnlib.kernels.layer_norm import EPS, portable, tables
 from tnlib.kernels.modes import cacheable
+from tnlib.kernels.trial import LAUNCH
 
 _STEP, _EPS = tl.constexpr(256), tl.constexpr(EPS)
 
@@ -119,7 +120,7 @@ class LayerNormCall(NamedTuple):
         stats = x.new_empty(batch, 2 * n_factors + 2, dtype=torch.float64)
         with torch.cuda.device_of(x):
             own = _tables(self.op, x.device)
-            forward[(batch,)](raw, x, result, stats, *own, n_outputs, n_factors)
+            forward[(batch,)](raw, x, result, stats, *own, n_outputs, n_factors, **LAUNCH)
         return [result], [stats]
 
     def backward(
@@ -129,7 +130,9 @@ class LayerNormCall(NamedTuple):
         grad_raw, shares, grad_x = [torch.empty_like(it) for it in (raw, grad, x)]
         with torch.cuda.device_of(x):
             sizes = *_tables(self.op, x.device), raw.shape[1], len(self.op.sizes)
-            backward[(len(x),)](raw, x, stats, grad, grad_raw, shares, grad_x, *sizes, needs[1])
+            backward[(len(x),)](
+                raw, x, stats, grad, grad_raw, shares, grad_x, *sizes, needs[1], **LAUNCH
+            )
         torch.sum(shares, 0, out=grad_raw[-1])
         return [grad_raw, grad_x]
 

@@ -58,6 +58,13 @@ def tensorize(
         task: As for ``prune``.
         progress: Whether to show progress bars.
         verbose: Whether to print each layer's form, size and error.
+
+    Example:
+        >>> import torch, tnlib as tn
+        >>> dense = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 128))
+        >>> small = tn.tensorize(dense, torch.rand(256, 64), keep=0.5, progress=False)
+        >>> small(torch.rand(3, 64)).shape
+        torch.Size([3, 128])
     """
     check_module(module)
     check_finite(module)

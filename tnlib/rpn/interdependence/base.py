@@ -11,7 +11,7 @@ from tnlib.rpn.parts import Part
 from tnlib.sizes import positive
 
 MOST_HOPS = 1000
-MOST_ENTRIES = 10**9  # Of the square matrices that a call forms.
+MOST_ENTRIES = 250_000_000  # Of the square matrices that a call forms.
 
 
 class Interdependence(Part):

@@ -62,7 +62,7 @@ class _OnGraph(Interdependence):
         if edges.size and not 0 <= edges.min() <= edges.max() < size:
             raise ShapeError(
                 f"the graph has a node {edges.max():,}, but the input has only {size:,} rows; pass all "
-                "nodes in one batch"
+                "nodes in one batch, which fit does if it gets tensors and no batch_size"
             )
         loops = np.tile(np.arange(size * self.self_loops), (2, 1))
         sources, targets = np.hstack([edges, loops, *[edges[::-1]] * (not self.directed)])
