@@ -118,7 +118,7 @@ def test_each_expansion_has_the_peers_defaults(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("suffix", ["yml", "JSON"])
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, suffix):
-    described = contents(name="modèle", depth=3)
+    described = contents(name="modèle", depth=3.0, depth_alloc=["1", 1.0, 1])
     as_json = json.dumps(described, indent="\t", ensure_ascii=False)
     text = (as_json if suffix == "JSON" else yaml.dump(described, allow_unicode=True)).replace(
         "0.01", "1e-2"

@@ -10,19 +10,15 @@ from tnlib.checkpoint.files import PathLike
 from tnlib.sizes import readable_bytes
 
 MOST_BYTES, MOST_VALUES = 500_000, 100_000  # An alias counts as often as it is used.
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 _REQUIRED: Any = object()
 
 
 def _parsed_yaml(text: str) -> object:
     import yaml  # Slow to import.
 
-    class Loader(yaml.SafeLoader):
-        """It also takes 1e-3 for a number, as YAML 1.2 does."""
-
-    number = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", number, list("-+.0123456789"))
     try:
-        loader = Loader(text)
+        loader = yaml.SafeLoader(text)
         waiting = [root] if (root := loader.get_single_node()) else []
         for _ in range(MOST_VALUES):  # Before anything is built from the aliases.
             if not waiting:
@@ -46,6 +42,13 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise ValueError(f"the key {key!r} occurs twice in one place")
         found[key] = value
     return found
+
+
+def as_number(value: Any) -> Any:
+    """Return text that spells a number as that number, and a whole one as an integer."""
+    if isinstance(value, str) and _NUMBER.match(value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read(path: PathLike) -> "Entries":
@@ -73,7 +76,7 @@ class Entries:
     def __init__(self, values: object, place: str) -> None:
         if not isinstance(values, Mapping):
             raise ValueError(f"{place} must hold keys and values, got {values!r:.40}")
-        self.left = {key: it for key, it in values.items() if it is not None}
+        self.left = {key: as_number(it) for key, it in values.items() if it is not None}
         self.place = place
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tnlib import rpn
-from tnlib.interop.config_files import Entries
+from tnlib.interop.config_files import Entries, as_number
 
 _DENSITIES = ("Normal", "Cauchy", "Chi2", "Gamma", "Exponential", "Laplace")
 _PLAIN = """
@@ -41,6 +41,8 @@ class Kind(NamedTuple):
             if key in entries.left
         }
         for name, value in found.items():
+            if isinstance(value, list):  # YAML takes 1e-3 for text.
+                found[name] = value = [as_number(it) if isinstance(it, str) else it for it in value]
             items = value if isinstance(value, list) else [value]
             if not all(isinstance(it, int | float) for it in items) and not isinstance(value, str):
                 raise ValueError(f"{name} in {entries.place} cannot be {value!r:.40}")

@@ -10,7 +10,7 @@ import torch
 from tnlib import rpn
 from tnlib.checkpoint.files import PathLike
 from tnlib.interop import tinybig_classes as classes
-from tnlib.interop.config_files import Entries, read
+from tnlib.interop.config_files import Entries, as_number, read
 from tnlib.interop.tinybig_classes import Kind, known
 from tnlib.sizes import positive
 
@@ -127,7 +127,7 @@ def _repeated(entries: Entries, count_key: str, kind: str) -> list[Entries]:
     if given is None:
         given = [count] if count is not None and len(found) == 1 else [1] * len(found)
     repeats = [
-        positive(f"{count_key} in {entries.place}", it, MOST_HEADS)
+        positive(f"{count_key} in {entries.place}", as_number(it), MOST_HEADS)
         for it in (given if isinstance(given, list) else [given])
     ]
     if not found or len(repeats) != len(found) or count not in (None, sum(repeats)):

@@ -62,6 +62,10 @@ class Evaluation:
             return -math.inf, -math.inf
         return self.accuracy or 0.0, -self.loss
 
+    def __repr__(self) -> str:
+        shown = [f"{name}={value:.4g}" for name, value in self.figures.items()]
+        return f"Evaluation({', '.join(shown)}, n_samples={self.n_samples})"
+
 
 class Tally:
     """Sums losses and correct answers, without waiting for the device until the end.
