@@ -14,11 +14,14 @@ from tnlib.linalg import bumps
 from tnlib.models import HiddenMarkov
 
 _ELEMENTS = 4 * 10**6  # Of all emissions of the rows that run together.
+_FEWEST_ROWS = 128  # Or the passes over the weights would take most of the time.
 
 
 def in_parts(model: HiddenMarkov, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Yield as many rows at a time as keep the temporaries small."""
-    size = max(32, _ELEMENTS // (len(model.n_categories) * model.n_members * model.bond_dim))
+    size = max(
+        _FEWEST_ROWS, _ELEMENTS // (len(model.n_categories) * model.n_members * model.bond_dim)
+    )
     return zip(*[it.split(size) for it in tensors], strict=True)
 
 

@@ -23,7 +23,7 @@ from tnlib.tables.columns import Column
 from tnlib.tables.writing import Spelling
 
 _ROWS_PER_STATE = 3
-_MOST_TRANSITIONS, _MOST_CELLS = 2 * 10**7, 10**8
+_MOST_TRANSITIONS, _MOST_CELLS = 4 * 10**6, 10**8
 
 
 def _with_flags(cells: pd.Series) -> pd.Series:
@@ -40,7 +40,8 @@ class MPSDensity(DensityMixin, TableReader):
     categories, booleans, dates and missing values.
 
     Args:
-        bond_dim: The most states of a chain. It gets no more than one for every three rows.
+        bond_dim: The most states of a chain. It gets no more than one for every three rows, and
+            fewer from about 100 columns on.
         n_members: The number of chains.
         epochs: The rounds of training. One on a large table draws a sample of its rows.
         random_state: Fixes all random choices of ``fit`` and ``prune``.

@@ -20,6 +20,8 @@ from tnlib.kernels.modes import can_read, peak
 from tnlib.linalg import bumps
 from tnlib.sizes import MOST_SITES, check_total, positive
 
+_MEMBER = "batch_of_members"  # So each gets its own exponents, as their densities can be far apart.
+
 
 class _Chains(TensorNetwork):
     """Each site's vector meets the bond that leaves it, in a hyperedge. It holds no weights."""
@@ -27,15 +29,13 @@ class _Chains(TensorNetwork):
     def __init__(self, n_sites: int, n_members: int, bond: int) -> None:
         super().__init__("chains")
         for site in range(n_sites):
-            Node(
-                (1, n_members, bond), ("batch", "member", "state"), f"data_{site}", self, data=True
-            )
+            Node((1, n_members, bond), ("batch", _MEMBER, "state"), f"data_{site}", self, data=True)
 
     def contract(self, first: Tensor, transitions: Sequence[Tensor]) -> Node:
         start, *vectors = [node.alias() for node in self.data_nodes.values()]
-        state = einsum("mr,bmr->bmr", Node(axes_names=("member", "state"), tensor=first), start)
+        state = einsum("mr,bmr->bmr", Node(axes_names=(_MEMBER, "state"), tensor=first), start)
         for matrix, vector in zip(transitions, vectors, strict=True):
-            core = Node(axes_names=("member", "left", "right"), tensor=matrix)
+            core = Node(axes_names=(_MEMBER, "left", "right"), tensor=matrix)
             state = einsum("bml,mlr,bmr->bmr", state, core, vector)
         return einsum("bmr->bm", state).log_abs()
 

@@ -31,6 +31,7 @@ def _pattern(decimal: str, groups: str) -> re.Pattern:
 
 
 _NUMBERS = {".": _pattern(".", "," + _SPACES), ",": _pattern(",", "." + _SPACES)}
+_BARE = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?", re.ASCII)  # Most cells need no more than this.
 _PLAIN = {
     ".": str.maketrans("", "", "," + _SPACES),
     ",": str.maketrans(",", ".", "." + _SPACES),
@@ -44,6 +45,8 @@ def number(text: str, decimal: Decimal) -> float | None:
         >>> number("1.234,5 €", ","), number("(50%)", "."), number("1,5", ".")
         (1234.5, -0.5, None)
     """
+    if decimal == "." and _BARE.fullmatch(text):
+        return float(text)
     text = text.translate(_SIGNS).strip()
     text = f"-{text[:-1]}" if text.endswith("-") else text
     text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
@@ -60,6 +63,8 @@ def is_number(text: str, decimals: Iterable[Decimal] = (".", ",")) -> bool:
 
 def _as_text(value: object) -> str:
     """Spell a value so that 1 and 1.0, or True and "TRUE", are one category."""
+    if type(value) is str and _BARE.fullmatch(value):
+        return value
     if isinstance(value, bool | np.bool_ | str):
         text = " ".join(unicodedata.normalize("NFC", str(value)).split())
         return text.capitalize() if text.lower() in ("true", "false") else text
