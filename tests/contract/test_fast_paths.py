@@ -29,7 +29,7 @@ EXPECTED = {
     "LowRankLinear-gauge": (BYTECODE,),
     "hand-wired": (CHAIN,),
     **dict.fromkeys(["cnn", "gcn", "gat", "rnn", "transformer"], ()),
-    "HiddenMarkov": (BYTECODE,),
+    "HiddenMarkov": (),  # It has two batch axes.
     "taylor_network": (BYTECODE, LAYER_NORM),
 }
 IN_THE_TABLE = {

@@ -46,9 +46,13 @@ class _OnGraph(Interdependence):
         self._cached = None
         super()._load_from_state_dict(*arguments)  # type: ignore[arg-type]
 
-    @torch.compiler.disable
     def adjacency(self, values: Tensor) -> Sparse:
         """Return ``Aᵀ`` for as many nodes as there are rows, in their dtype and on their device."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(_OnGraph._adjacency)(self, values)
+        return self._adjacency(values)
+
+    def _adjacency(self, values: Tensor) -> Sparse:
         key = values.shape[-2], values.dtype, values.device, id(self.edges)
         if (cached := self._cached) is None or cached[0] != key:
             self._cached = cached = key, Sparse(self._built(key[0]), values.dtype, values.device)
