@@ -155,14 +155,12 @@ class Training:
         uses = [grad * leaf.detach() for grad, leaf in zip(grads, leaves, strict=True)]
         found, states = uses[: len(probabilities)], uses[len(probabilities) :]
         found += self._of_categories(x, [states[site] for site in model.category_sites])
-        for place, (site, values) in enumerate(
-            zip(model.real_sites, model.split(x)[0], strict=True)
-        ):
+        parts = (model.centres, model.log_widths.exp()) if len(model.real_sites) else ((), ())
+        reals = zip(model.real_sites, model.split(x)[0], *parts, strict=True)
+        for site, values, centres, widths in reals:
             is_known = ~values.isnan()
             own = states[site] if is_known.all() else states[site][is_known]
-            z = (values[is_known, None, None] - model.centres[place]) / model.log_widths[
-                place
-            ].exp()
+            z = (values[is_known, None, None] - centres) / widths
             pulls = own * bumps.pull(z)
             found.append(torch.stack([it.sum(0) for it in (own, pulls, pulls * z, pulls * z * z)]))
         return found
@@ -182,10 +180,8 @@ class Training:
             model.transitions.copy_((torch.stack(totals[1:n_sites]) + prior).log())
         self._set_chances(totals[n_sites:stop])
         if totals[stop:]:
-            (count, pulls, moved, squares), widths = (
-                torch.stack(totals[stop:], 1),
-                model.log_widths.exp(),
-            )
+            count, pulls, moved, squares = torch.stack(totals[stop:], 1)
+            widths = model.log_widths.exp()
             shifts = moved / (pulls + _FOR_CENTRES)
             model.centres += shifts * widths
             scatter = (squares - shifts * moved) * widths**2 + _FOR_WIDTHS * self.usual_widths**2

@@ -24,7 +24,6 @@ from tnlib.sizes import positive, readable_bytes
 
 SIZES = "pruned_sizes"  # A key in the state dict of a pruned head.
 _MOST_CHANNELS = 1024
-_DECAY = 0.2
 _LR_ON_GRAPHS, _DECAY_ON_GRAPHS = 2e-2, 2.0  # A graph gets few steps, and has few labels.
 _BUILT_FROM = ("m", "n", "channels", "expansion", "reconciliation")
 _MIXING = ("attribute_interdependence", "instance_interdependence")
@@ -74,6 +73,7 @@ class RPNHead(TensorNetwork):
     )
     input_table: Tensor | None  # The positions of the inputs that are read, unless all are.
     suggested_batch_size = 64
+    suggested_weight_decay = 0.2
     config = arguments_of
 
     def __init__(
@@ -108,7 +108,8 @@ class RPNHead(TensorNetwork):
         self._is_on_graph = any(
             hasattr(it, "edges") for it in self.modules() if isinstance(it, Interdependence)
         )
-        self.suggested_weight_decay = _DECAY_ON_GRAPHS if self._is_on_graph else _DECAY
+        if self._is_on_graph:
+            self.suggested_weight_decay = _DECAY_ON_GRAPHS
         # The parts of a sample that share the expansion and the weight.
         self._n_positions = getattr(attribute_interdependence, "n_positions", 1)
         if n % self._n_positions or getattr(instance_interdependence, "n_positions", 1) > 1:

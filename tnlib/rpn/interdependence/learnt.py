@@ -109,7 +109,8 @@ class BilinearInterdependence(_Learnt):
         if type(self.head.reconciliation) is not LowRankReconciliation:
             return points, self.head(points)
         first, second = self.head.read_tensors(list(self.head.factor_nodes().values()))
-        return points @ first, points @ second.T
+        keys, queries = (points @ torch.cat([first, second.T], 1)).chunk(2, -1)
+        return keys, queries
 
     def forward(self, values: Tensor, points: Tensor) -> Tensor:
         keys, queries = self._keys_and_queries(points)
