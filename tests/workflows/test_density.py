@@ -194,3 +194,8 @@ def test_bad_input_is_refused_and_changes_nothing(density, call, message):
     with pytest.raises(ValueError, match=message):
         call(density)
     assert density.model_ is model
+
+
+def test_a_markov_chain_refuses_one_number_for_all_sites():
+    with pytest.raises(TypeError, match="one number for each site, got 3"):
+        tn.models.HiddenMarkov(3, 2)

@@ -81,6 +81,7 @@ def _interdependence(head: Entries, side: str) -> rpn.Interdependence | None:
 
 
 def _head(entries: Entries, m: int, n: int) -> rpn.RPNHead:
+    # As in tinyBIG, the layer's m and n replace the head's.
     entries.drop("m", "n", "l", "batch_num", "parameters_init_method")
     more: dict[str, Any] = {f"{it}_interdependence": _interdependence(entries, it) for it in _SIDES}
     more |= {

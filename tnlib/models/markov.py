@@ -73,6 +73,8 @@ class HiddenMarkov(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if not hasattr(n_categories, "__len__"):
+            raise TypeError(f"n_categories needs one number for each site, got {n_categories!r}")
         n_sites = positive("the number of sites", len(n_categories), MOST_SITES)
         self.n_categories = [
             it and positive("n_categories", it, MOST_COMPONENTS) for it in n_categories
