@@ -107,9 +107,10 @@ class MPSDensity(DensityMixin, TableReader):
     def _encoded(self, frame: pd.DataFrame) -> torch.Tensor:
         found = []
         for column, (_, cells) in zip(self.columns_, frame.items(), strict=True):
-            found.append(column.encode(cells))
+            codes = column.encode(cells)
             if column.kind == "category":
-                found[-1][column.is_other(cells)] = len(column.categories)
+                codes[column.is_other(cells, codes)] = len(column.categories)
+            found.append(codes)
         return torch.from_numpy(np.stack(found, 1))
 
     def encode(self, X: Table) -> torch.Tensor:
@@ -156,11 +157,12 @@ class MPSDensity(DensityMixin, TableReader):
         levels: list[Any] = np.ravel(quantiles).tolist()  # type: ignore[arg-type]
         if quantiles is not None and not all(isinstance(it, Real) and 0 < it < 1 for it in levels):  # type: ignore[operator]
             raise ValueError(f"quantiles must lie between 0 and 1, got {quantiles}")
-        x = self.encode(X)
+        check_is_fitted(self)
+        frame, as_frame = self._frame(X, reset=False), isinstance(X, pd.DataFrame)
+        x = self._encoded(frame)
         gaps, values = x.isnan().any(1).numpy(), x.numpy()[:, :, None].repeat(len(levels), 2)
         if gaps.any():
             values[gaps] = self._run(conditionals.filled, x[gaps], levels)
-        frame, as_frame = self._frame(X, reset=False), isinstance(X, pd.DataFrame)
         tables = [self._filled(frame, x, it, as_frame) for it in np.moveaxis(values, 2, 0)]
         return tables if np.ndim(quantiles) else tables[0]  # type: ignore[arg-type]
 

@@ -106,14 +106,11 @@ def positions(graph: Graph) -> dict[Vertex, np.ndarray]:
     for members in list(nx.connected_components(graph)):
         part = nx.empty_graph([node for node in graph if node in members])
         part.add_edges_from(graph.edges(list(part), data=True))
-        own = (
-            None
-            if any("down" in it.axes_names for it in part) and _on_a_grid(part)
-            else _in_a_row(part)
-        )
+        grid = _on_a_grid(part)
+        own = grid if grid and any("down" in it.axes_names for it in part) else _in_a_row(part)
         if len(part) > _MOST_NODES:
             raise ValueError(f"cannot draw {len(part):,} nodes legibly; the limit is {_MOST_NODES}")
-        own = own or _on_a_grid(part) or _in_layers(part) or _by_distance(part)
+        own = own or grid or _in_layers(part) or _by_distance(part)
         graph.remove_nodes_from(members)
         graph.update(part)
         shift = start - min(x for x, _ in own.values())

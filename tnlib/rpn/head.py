@@ -157,7 +157,9 @@ class RPNHead(TensorNetwork):
     @property
     def has_interdependence(self) -> bool:
         """Whether it mixes rows or columns. It then keeps all its inputs and outputs when pruned."""
-        return not self.attribute_interdependence is self.instance_interdependence is None
+        return not (
+            self.attribute_interdependence is None and self.instance_interdependence is None
+        )
 
     @property
     def kept_inputs(self) -> list[int]:

@@ -77,13 +77,11 @@ class Column:
         codes = {_as_number(text): code for text, code in codes.items()} | codes
         return cells.by_row(codes.get(it, codes.get(_as_number(it))) for it in cells.texts)
 
-    def is_other(self, column: pd.Series) -> np.ndarray:
-        """Return which cells hold a category that has no code, and are not missing."""
+    def is_other(self, column: pd.Series, codes: np.ndarray) -> np.ndarray:
+        """Return which cells are not missing, yet got none of the ``codes`` from ``encode``."""
         cells, is_declared = Cells(column), isinstance(column.dtype, pd.CategoricalDtype)
         marks = set() if is_declared else cells.marks()
-        return (cells.by_row(it not in marks for it in cells.texts) == 1) & np.isnan(
-            self.encode(column)
-        )
+        return (cells.by_row(it not in marks for it in cells.texts) == 1) & np.isnan(codes)
 
     def decode(self, inputs: np.ndarray) -> pd.Index:
         """Invert ``encode``."""

@@ -98,9 +98,8 @@ class BilinearInterdependence(_Learnt):
 
     def bind(self, size: int | None, n_features: int | None) -> None:
         self._build(n_features, None)
-        with (
-            torch.no_grad()
-        ):  # A is a sum over both axes of W, where a head's output sums over one.
+        # A is a sum over both axes of W, where a head's output sums over one.
+        with torch.no_grad():
             first = next(it for it in self.head.factor_nodes().values() if it.is_parameter())
             first.require_tensor().div_(math.sqrt(self.head.m))
 
