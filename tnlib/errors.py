@@ -1,4 +1,6 @@
-"""The exceptions that tnlib adds to Python's own."""
+"""The exceptions that tnlib adds to Python's own, and the refusal of an unknown choice."""
+
+from typing import Any, get_args
 
 
 class ShapeError(ValueError):
@@ -19,3 +21,10 @@ class CheckpointError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on, because outputs or gradients are not finite or all zero."""
+
+
+def check_choice[Choice](name: str, given: Choice, literal: Any) -> Choice:
+    """Return an argument if it is among the values of a ``Literal``, and else raise."""
+    if given not in get_args(literal):
+        raise ValueError(f"{name} must be one of {get_args(literal)}, got {given!r}")
+    return given

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tnlib.arguments import saved
+from tnlib.errors import check_choice
 from tnlib.graph import Edge, Node, ParamNode
 from tnlib.graph.node import Device
 from tnlib.models.chain import Boundary, check_boundary
@@ -118,8 +119,7 @@ class PEPS(EmbeddedNetwork):
                 contracted exactly, with no SVD. Otherwise the result is an approximation.
             inline: Accepted and ignored.
         """
-        if from_side not in get_args(GridSide):
-            raise ValueError(f"from_side must be one of {get_args(GridSide)}, got {from_side!r}")
+        check_choice("from_side", from_side, GridSide)
         data, by_rows = iter(self._inputs()), from_side in ("up", "down")
         lines = [[product([node @ next(data)]) for node in row] for row in self.grid]
         lines = lines if by_rows else [list(column) for column in zip(*lines, strict=True)]

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tnlib.compiler.layouts import IndexTable
-from tnlib.errors import ShapeError
+from tnlib.errors import ShapeError, check_choice
 from tnlib.kernels.dense import indices
 from tnlib.rpn.expansions.base import Expansion, Structure
 from tnlib.rpn.interdependence.base import Interdependence
-from tnlib.rpn.parts import Steps, check_choice
+from tnlib.rpn.parts import Steps
 from tnlib.sizes import Sizes, pair, per_site, positive
 
 Patch = Literal["cuboid", "cylinder", "sphere"]

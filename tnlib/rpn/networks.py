@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from tnlib.arguments import saved, unless_none
-from tnlib.errors import ShapeError
+from tnlib.errors import ShapeError, check_choice
 from tnlib.graph.network import Explanation
 from tnlib.rpn.expansions.base import Expansion
 from tnlib.rpn.expansions.compressions import STATISTICS
 from tnlib.rpn.head import RPNHead
-from tnlib.rpn.parts import check_choice
 
 Fusion = Literal["mean", "sum", "product", "concat", "learned", "max", "min", "median", "l1", "l2"]
 Readout = Literal["mean", "last"]

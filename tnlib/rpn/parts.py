@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -138,12 +138,6 @@ class Processing(nn.Module):
 
     def __repr__(self) -> str:
         return repr(self.arguments())
-
-
-def check_choice[Choice](name: str, given: Choice, literal: Any) -> Choice:
-    if given not in get_args(literal):
-        raise ValueError(f"{name} must be one of {get_args(literal)}, got {given!r}")
-    return given
 
 
 def check_positive(**numbers: float) -> None:

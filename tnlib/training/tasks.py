@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tnlib.errors import ShapeError
+from tnlib.errors import ShapeError, check_choice
 from tnlib.modules import in_mode, layers_of, unwrapped
 from tnlib.provenance import TaskName, provenance_of
 from tnlib.training.batches import Inputs, call
@@ -211,8 +211,8 @@ def _is_transposed(y: Tensor, output: Tensor) -> bool:
 
 
 def check_task_name(name: TaskName | None) -> None:
-    if name is not None and name not in get_args(TaskName):
-        raise ValueError(f"task must be one of {get_args(TaskName)}, got {name!r}")
+    if name is not None:
+        check_choice("task", name, TaskName)
 
 
 def infer_task(
